@@ -1,0 +1,1 @@
+"""Seamline compiles what TensorRT can take of an ONNX model and explains the rest."""

@@ -1,0 +1,1 @@
+"""Routes and problem responses."""

@@ -1,0 +1,134 @@
+"""The error tree. A `code` is stable; a `detail` names the cause and the remedy."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import ClassVar
+
+_CHOICES_SHOWN = 20
+_BY_CODE: dict[str, type[SeamlineError]] = {}
+
+
+class SeamlineError(Exception):
+    """Base of every error that Seamline raises on purpose."""
+
+    code: ClassVar[str] = "internal_error"
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(detail)
+        self.detail = detail
+
+    def __init_subclass__(cls) -> None:
+        _BY_CODE.setdefault(cls.code, cls)
+
+
+class InputError(SeamlineError):
+    """The caller must change something; trying again would not help."""
+
+    code = "invalid_input"
+
+
+class InvalidModelError(InputError):
+    code = "invalid_model"
+
+
+class InvalidDatasetError(InputError):
+    code = "invalid_dataset"
+
+
+class InvalidOptionsError(InputError):
+    code = "invalid_options"
+
+
+class UnknownBackendError(InvalidOptionsError):
+    code = "unknown_backend"
+
+
+class MissingRangeError(InputError):
+    """A dynamic dimension, or a value that sets a shape, has no bound."""
+
+    code = "missing_range"
+
+
+class SamplesNeededError(InputError):
+    """The uploaded model rejected every generated input."""
+
+    code = "samples_needed"
+
+
+class LimitError(InputError):
+    """A file is over one of the stated limits."""
+
+    code = "limit_exceeded"
+
+
+class JobError(SeamlineError):
+    """The request was sound, and the work did not succeed."""
+
+    code = "job_failed"
+
+
+class BackendUnavailableError(JobError):
+    code = "backend_unavailable"
+
+
+class BuildError(JobError):
+    """A backend could not compile a partition."""
+
+    code = "build_failed"
+
+
+class NotFullyCompiledError(JobError):
+    code = "not_fully_compiled"
+
+
+class VerificationError(JobError):
+    code = "verification_failed"
+
+
+class GateError(JobError):
+    code = "gate_failed"
+
+
+class DiskFullError(JobError):
+    code = "disk_full"
+
+
+class JobCancelledError(JobError):
+    code = "cancelled"
+
+
+class ChildError(JobError):
+    """A child process ended without an answer."""
+
+    code = "child_failed"
+
+
+class CrashError(ChildError):
+    code = "crashed"
+
+
+class TimeLimitError(ChildError):
+    code = "time_limit"
+
+
+class MemoryLimitError(ChildError):
+    code = "memory_limit"
+
+
+def error_from(code: str, detail: str) -> SeamlineError:
+    """Rebuild an error that crossed a process or network boundary."""
+    return _BY_CODE.get(code, SeamlineError)(detail)
+
+
+def choices(given: str, valid: Iterable[str]) -> str:
+    """The end of an error message about an unknown name: the nearest name and the valid ones."""
+    names = list(valid)
+    if not names:
+        return "There are none to choose from."
+    near = difflib.get_close_matches(given, names[:5000], n=1)
+    shown = ", ".join(names[:_CHOICES_SHOWN])
+    more = f" and {len(names) - _CHOICES_SHOWN} more" if len(names) > _CHOICES_SHOWN else ""
+    guess = f"Did you mean '{near[0]}'? " if near else ""
+    return f"{guess}Valid choices: {shown}{more}."

@@ -1,0 +1,1 @@
+"""Bundles, EPContext models and Triton repositories."""

@@ -1,0 +1,1 @@
+"""Loading a model and learning about it: edges, shapes, data dependence, cost."""

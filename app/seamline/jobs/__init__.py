@@ -1,0 +1,1 @@
+"""Durable workflows, the worker and its heartbeats."""

@@ -1,0 +1,1 @@
+"""Selector, search, plan and extraction. Knows no backend."""

@@ -1,0 +1,1 @@
+"""The stages in order. Knows no HTTP, queue or database."""

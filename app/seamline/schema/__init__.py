@@ -1,0 +1,1 @@
+"""Options, manifest and report as frozen pydantic models."""

@@ -1,0 +1,46 @@
+"""What all schema models share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from seamline.errors import choices
+
+
+class Frozen(BaseModel):
+    """Written by Seamline. Unknown keys are ignored, so that older readers open newer documents."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Strict(BaseModel):
+    """Written by users. An unknown key is a mistake."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            for key in data:
+                if key not in cls.model_fields:
+                    raise ValueError(f"unknown key '{key}'. {choices(str(key), cls.model_fields)}")
+        return data
+
+
+def absent(description: str | None = None) -> Any:
+    """A field that is left out of the JSON, rather than null, when it has no value."""
+    return Field(default=None, exclude_if=lambda value: value is None, description=description)
+
+
+def explain(error: ValidationError) -> str:
+    """A validation error as plain sentences, each led by the path of its field."""
+    problems = []
+    for problem in error.errors(include_url=False)[:10]:
+        path = ".".join(str(part) for part in problem["loc"])
+        message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        problems.append(f"{path}: {message}." if path else f"{message[:1].upper()}{message[1:]}.")
+    return " ".join(problems)

@@ -1,0 +1,67 @@
+"""`manifest.json`: what a bundle holds and how to run it."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from seamline.schema.base import Frozen, absent
+from seamline.schema.device import Measurement
+from seamline.schema.options import Precision
+from seamline.schema.tensor import PartitionInput, Tensor
+
+FORMAT_VERSION = 1
+REMAINDER = "onnxruntime"
+
+Outcome = Literal["passed", "failed", "inconclusive", "impossible"]
+
+
+class Partition(Frozen):
+    id: str
+    executor: str = Field(description=f"A backend's name, or '{REMAINDER}'.")
+    nodes: tuple[str, ...] = Field(description="Names in the uploaded model.")
+    repeated_nodes: tuple[str, ...] = Field((), description="Computed here again, to keep a cut narrow.")
+    inputs: tuple[PartitionInput, ...]
+    outputs: tuple[Tensor, ...]
+    onnx: str | None = Field(description="Its path in the bundle. Null in a plan.")
+    engine: str | None = Field(description="Its path in the bundle. Null where there is none.")
+    built_from: str | None = absent("Where `onnx` is an FP32 twin: the graph that the backend was given.")
+    engine_bytes: int | None = None
+    precision: Precision = "fp32"
+    flops: int = Field(0, description="At the usual shapes.")
+    weight_bytes: int = 0
+    boundary_bytes: int = Field(0, description="Of its inputs and outputs, at the usual shapes.")
+    operators: dict[str, int] = {}
+    metadata: dict[str, JsonValue] = Field({}, description="From the backend's review.")
+    measurement: Measurement | None = absent()
+
+
+class Toolchain(Frozen):
+    """One backend of a job, and where its engines will load."""
+
+    backend: str
+    version: str | None = Field(None, description="Of the library that built the engines.")
+    capabilities: tuple[str, ...] = Field((), description="The GPUs that the engines were built for.")
+    hardware_compatible: bool = Field(False, description="The engines also load on newer GPUs.")
+    version_compatible: bool = Field(False, description="They also load in later minor versions.")
+    loads_on: str = Field(description="The same in a sentence.")
+
+
+class Provenance(Frozen):
+    source_sha256: str = Field(description="Of the uploaded file.")
+    options: dict[str, JsonValue]
+    versions: dict[str, str]
+    toolchains: tuple[Toolchain, ...]
+    target: str | None = Field(None, description="Set when a job made one bundle per target.")
+    verification: Outcome
+    engines_executed: bool
+
+
+class Manifest(Frozen):
+    format_version: int = FORMAT_VERSION
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    partitions: tuple[Partition, ...] = Field(description="In the order in which they run.")
+    provenance: Provenance
+    files: dict[str, str] = Field({}, description="The SHA-256 of every other file, by path.")

@@ -1,0 +1,125 @@
+"""What a job is asked to do."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError
+
+from seamline.errors import InvalidOptionsError
+from seamline.schema.base import Strict, explain
+from seamline.schema.ranges import Extent, Ranges
+
+
+def _lower(word: Any) -> Any:
+    return word.strip().lower() if isinstance(word, str) else word
+
+
+def _capability(target: Any) -> str:
+    match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", str(_lower(target)))
+    if match is None:
+        raise ValueError(f"'{target}' is no compute capability; write it like 'sm89'")
+    return f"sm{match[1]}{match[2]}"
+
+
+def _distinct(items: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(items))
+
+
+AnyCase = BeforeValidator(_lower)
+Precision = Literal["fp32", "fp16", "bf16"]
+Kind = Literal["compile", "plan"]
+Export = Literal["epcontext", "triton"]
+Target = Annotated[str, BeforeValidator(_capability)]
+BackendName = Annotated[str, AnyCase]
+
+
+class Tolerance(Strict):
+    """An element passes if it is within `atol + rtol * scale`; see docs/verification.md for the scale."""
+
+    atol: float = Field(0.0, ge=0)
+    rtol: float = Field(0.0, ge=0)
+
+
+class InputOverride(Strict):
+    """Replaces what the model declares for one input."""
+
+    shape: tuple[Extent | str, ...] | None = Field(None, description="Sizes and names of dimensions.")
+    dtype: Annotated[str, AnyCase] | None = Field(None, description="Cast to the declared type on entry.")
+
+
+class RepairBudget(Strict):
+    """When either is spent, what still fails to build goes to ONNX Runtime."""
+
+    builds: int = Field(200, ge=0, le=10_000)
+    seconds: float = Field(1800, ge=0)
+
+
+class Gates(Strict):
+    """Conditions that fail the job when they do not hold, or cannot be evaluated."""
+
+    min_flop_share: float | None = Field(None, ge=0, le=1)
+    max_engines: int | None = Field(None, ge=0)
+    no_fallback_ops: tuple[str, ...] = Field((), description="Operators that must not fall back.")
+    max_error: float | None = Field(None, ge=0, description="The largest absolute error of any output.")
+    max_artifact_bytes: int | None = Field(None, ge=0, description="The size of the largest bundle.")
+    verification_passed: bool = False
+    engines_executed: bool = False
+    max_latency_ms: float | None = Field(None, gt=0, description="End to end, p50.")
+    min_speedup: float | None = Field(None, gt=0, description="Over ONNX Runtime.")
+    no_regression_against: str | None = Field(
+        None, description="An earlier job's id or, without a server, the path of its report.json."
+    )
+
+
+class Options(Ranges):
+    """Everything about a job except its model and samples."""
+
+    kind: Annotated[Kind, AnyCase] = Field("compile", description="A plan neither builds nor runs.")
+    backend: BackendName | Annotated[tuple[BackendName, ...], Field(min_length=1)] | None = Field(
+        None, description="One backend, or several: each takes from what the earlier ones left."
+    )
+    backend_options: dict[str, JsonValue] = Field(
+        {}, description="The backend's own options; with several backends, keyed by backend."
+    )
+    profiles: tuple[Ranges, ...] = Field(
+        (), max_length=16, description="Further profiles. Each inherits the bounds that it does not name."
+    )
+    headroom: float = Field(2.0, ge=1, le=1000, description="The factor that widens observed inner bounds.")
+    override_inputs: dict[str, InputOverride] = {}
+    targets: Annotated[tuple[Target, ...], AfterValidator(_distinct)] = Field(
+        (), max_length=16, description="Compute capabilities, like 'sm89'."
+    )
+    precision: Annotated[Precision, AnyCase] = "fp32"
+    tf32: bool = Field(False, description="Let FP32 products round their operands to TF32.")
+    allow_narrowing: bool = Field(False, description="Let engines compute float64 as float32.")
+    exclude_ops: tuple[str, ...] = ()
+    exclude_nodes: tuple[str, ...] = Field((), description="Names, or patterns with * and ?.")
+    min_partition_size: int | None = Field(
+        None, ge=1, description="When given, this count of nodes decides whether a region is kept, not cost."
+    )
+    split_data_dependent: bool = Field(True, description="Cut around shapes that depend on data.")
+    require_full: bool = Field(False, description="Fail, listing every obstacle, if anything falls back.")
+    rewrite: bool = Field(True, description="False: no node is folded, merged or rewritten.")
+    repair_budget: RepairBudget = RepairBudget()
+    tolerance: Tolerance | None = Field(None, description="For all outputs. Default: by precision.")
+    tolerances: dict[str, Tolerance] = Field({}, description="By output.")
+    seed: int = Field(0, ge=0, lt=2**63, description="Of generated inputs.")
+    exports: Annotated[tuple[Annotated[Export, AnyCase], ...], AfterValidator(_distinct)] = ()
+    gates: Gates = Gates()
+    cache: bool = Field(True, description="False: reuse nothing from earlier jobs.")
+
+    @classmethod
+    def parse(cls, data: Mapping[str, Any]) -> Self:
+        """Validate what a user wrote. The result shares nothing with `data`."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise InvalidOptionsError(explain(error)) from None
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """The named backends in order; empty when the default is meant."""
+        return (self.backend,) if isinstance(self.backend, str) else self.backend or ()

@@ -1,0 +1,181 @@
+"""`report.json`: what was asked, what was achieved, and why they differ."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from seamline.schema.base import Frozen, absent
+from seamline.schema.description import ModelDescription
+from seamline.schema.device import Measurement
+from seamline.schema.manifest import FORMAT_VERSION, Outcome, Partition, Toolchain
+from seamline.schema.options import Kind, Precision, Tolerance
+
+
+class Failure(Frozen):
+    code: str
+    detail: str
+
+
+class Summary(Frozen):
+    nodes: int = Field(description="In the uploaded model.")
+    engines: int = Field(description="Built, or in a plan expected.")
+    flop_share: float = Field(description="Of the work at the usual shapes, in accelerated partitions.")
+    weight_share: float = 0.0
+    partitions: int = 0
+    accelerated_partitions: int = 0
+    fallback_nodes: int = 0
+    flops: int = 0
+    weight_bytes: int = 0
+    worth_compiling: bool = True
+    verdict: str = Field("", description="The result in a sentence.")
+    advice: tuple[str, ...] = Field((), description="What to do next.")
+
+
+class Fallback(Frozen):
+    """A node of the uploaded model that runs in ONNX Runtime."""
+
+    node: str
+    op_type: str
+    reason: str = Field(description="A key of `REMEDIES`, or a plugin's own.")
+    detail: str
+    partition: str = ""
+    flops: int = 0
+
+
+REMEDIES = {
+    "data_dependent_shape": "Export the model with fixed-size results (a mask and Where, or a constant k).",
+    "unsupported": "Replace the operator when exporting, or give the backend a plugin for it.",
+    "unsupported_type": "Use a tensor type that the backend takes; for float64, set allow_narrowing.",
+    "not_listed": "Add the operator to backend_options.ops.",
+    "excluded": "Remove it from exclude_ops or exclude_nodes.",
+    "unknown_shape": "Send samples, or give the tensor's range in shapes.",
+    "too_small": "Lower min_partition_size.",
+    "not_worth_it": "Nothing to do; set min_partition_size to 1 to compile it regardless.",
+    "vetoed": "See the backend's reason.",
+    "build_failed": "Send the reproducer to the backend's vendor, or try a newer version of it.",
+    "repair_budget": "Raise repair_budget.",
+    "wrong_results": "Send the reproducer to the backend's vendor, or try a higher precision.",
+    "slower": "Nothing to do: ONNX Runtime runs it faster.",
+}
+
+
+class DataDependence(Frozen):
+    """A node at which shapes begin to depend on data."""
+
+    node: str
+    op_type: str
+    detail: str
+    tensors: int = Field(description="How many tensors inherit it.")
+
+
+class ShapeFindings(Frozen):
+    """The tensors that nodes compute, counted by what their shapes depend on."""
+
+    static: int = 0
+    input_dependent: int = 0
+    data_dependent: int = 0
+    sources: tuple[DataDependence, ...] = ()
+    unknown: tuple[str, ...] = Field((), description="Nodes at which shape inference lost track.")
+
+
+class Rewrite(Frozen):
+    rule: str
+    detail: str
+    nodes: tuple[str, ...]
+
+
+class Repair(Frozen):
+    """A failed build, and what was done about it."""
+
+    fault: Literal["error", "crash", "timeout", "memory", "wrong_results"]
+    error: str
+    nodes: tuple[str, ...] = Field(description="The smallest cause that was found.")
+    action: Literal["rewrite", "cut", "fallback"]
+    detail: str
+    builds: int
+    seconds: float
+    reproducer: str | None = Field(None, description="The name of an artifact that shows the fault.")
+
+
+class KeptPrecise(Frozen):
+    node: str
+    op_type: str
+    reason: str
+
+
+class PrecisionReport(Frozen):
+    asked: Precision = "fp32"
+    achieved: Literal["fp32", "fp16", "bf16", "mixed"] = "fp32"
+    tf32: bool = False
+    reduced_flop_share: float = Field(0.0, description="Of the accelerated work, in FP16 or BF16.")
+    kept_fp32: tuple[KeptPrecise, ...] = ()
+
+
+class Comparison(Frozen):
+    """One tensor against the reference, in the case where it came closest to failing."""
+
+    tensor: str
+    case: str
+    partition: str | None = Field(None, description="Null end to end.")
+    outcome: Outcome
+    max_abs_error: float | None = Field(description="Null when it is not a finite number.")
+    max_rel_error: float | None = Field(description="Relative to the reference's largest magnitude.")
+    tolerance: Tolerance
+    noise: float | None = Field(None, description="How far the reference differs from itself, if measured.")
+    detail: str = ""
+
+
+class Case(Frozen):
+    name: str
+    origin: Literal["sample", "generated"]
+    shapes: dict[str, tuple[int, ...]]
+    skipped: str | None = Field(None, description="Why it was not used.")
+
+
+class Verification(Frozen):
+    outcome: Outcome
+    engines_executed: bool = False
+    detail: str = ""
+    max_abs_error: float | None = Field(None, description="End to end, over all outputs and cases.")
+    first_divergence: str | None = Field(None, description="The first partition that is out of tolerance.")
+    cases: tuple[Case, ...] = ()
+    outputs: tuple[Comparison, ...] = ()
+    partitions: tuple[Comparison, ...] = ()
+
+
+class GateResult(Frozen):
+    gate: str
+    passed: bool
+    limit: JsonValue
+    actual: JsonValue = Field(description="Null when the gate could not be evaluated.")
+    detail: str
+
+
+class Report(Frozen):
+    format_version: int = FORMAT_VERSION
+    kind: Kind
+    provisional: bool = Field(description="True for a plan: what parses may not build.")
+    failure: Failure | None = Field(None, description="Set when verification or a gate failed the job.")
+    summary: Summary
+    model_name: str = ""
+    source_sha256: str
+    model: ModelDescription
+    options: dict[str, JsonValue]
+    versions: dict[str, str]
+    toolchains: tuple[Toolchain, ...]
+    partitions: tuple[Partition, ...]
+    fallbacks: tuple[Fallback, ...]
+    unused_nodes: tuple[str, ...] = Field((), description="No output depends on them.")
+    shapes: ShapeFindings = ShapeFindings()
+    rewrites: tuple[Rewrite, ...] = ()
+    repairs: tuple[Repair, ...] = ()
+    precision: PrecisionReport = PrecisionReport()
+    verification: Verification
+    measurement: Measurement | None = absent("End to end. Only with a GPU.")
+    gates: tuple[GateResult, ...] = ()
+    artifact_bytes: dict[str, int] = Field({}, description="Of each artifact that is not a report.")
+    reused: tuple[str, ...] = Field((), description="Partitions whose engines came from the cache.")
+    notes: tuple[str, ...] = ()
+    timings: dict[str, float] = Field({}, description="Seconds by stage.")
