@@ -63,6 +63,24 @@ class LimitError(InputError):
     code = "limit_exceeded"
 
 
+class InvalidBundleError(InputError):
+    """A bundle is damaged, was altered, or is in a format that this release does not know."""
+
+    code = "invalid_bundle"
+
+
+class IncompatibleBundleError(InputError):
+    """A bundle's engines were built for another TensorRT or another GPU."""
+
+    code = "incompatible_bundle"
+
+
+class OutOfProfileError(InputError):
+    """In strict mode, a call lay outside every profile of an engine."""
+
+    code = "out_of_profile"
+
+
 class JobError(SeamlineError):
     """The request was sound, and the work did not succeed."""
 
@@ -77,6 +95,12 @@ class BuildError(JobError):
     """A backend could not compile a partition."""
 
     code = "build_failed"
+
+
+class ExecutionError(JobError):
+    """An engine, ONNX Runtime or the GPU failed while running a partition."""
+
+    code = "execution_failed"
 
 
 class NotFullyCompiledError(JobError):
@@ -115,6 +139,12 @@ class TimeLimitError(ChildError):
 
 class MemoryLimitError(ChildError):
     code = "memory_limit"
+
+
+class UnreachableError(SeamlineError):
+    """A client got no answer from the server, however often it tried."""
+
+    code = "server_unreachable"
 
 
 def error_from(code: str, detail: str) -> SeamlineError:

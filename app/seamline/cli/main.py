@@ -1,0 +1,53 @@
+"""The `seamline` command. Commands import what they need when they run, so that it starts quickly."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from seamline.errors import InputError, SeamlineError, UnreachableError
+
+_EXIT_STATUSES = ((InputError, 2), (UnreachableError, 3), (SeamlineError, 1))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"seamline {version('seamline')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile what TensorRT can take of an ONNX model, and leave the rest to ONNX Runtime.
+
+    Exit status: 0 done, 1 the job or a gate failed, 2 wrong usage or input, 3 server unreachable.
+    """
+
+
+def create_app() -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    return app
+
+
+def main() -> None:
+    try:
+        create_app()(prog_name="seamline")
+    except SeamlineError as error:
+        from seamline.report.wording import printable
+
+        detail = "\n".join(printable(line) for line in error.detail.split("\n"))
+        typer.echo(f"error ({error.code}): {detail}", err=True)
+        sys.exit(next(status for kind, status in _EXIT_STATUSES if isinstance(error, kind)))

@@ -1,0 +1,179 @@
+"""Gates: conditions on a report. One that cannot be evaluated fails."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import JsonValue
+
+from seamline.report import wording
+from seamline.report.causes import causes
+from seamline.report.diff import figures
+from seamline.schema.diff import Figures
+from seamline.schema.options import Gates
+from seamline.schema.report import GateResult, Report
+
+# What two sound runs of one model may differ by.
+_SHARE_SLACK = 0.001
+_SIZE_FACTOR = 1.1
+_LATENCY_FACTOR = 1.1
+_ERROR_FACTOR = 2.0
+_ERROR_FLOOR = 1e-5
+
+_NOT_MEASURED = "no latency was measured. That needs a compile on a worker with a GPU"
+
+# Whether it passed, the actual value, and why.
+Finding = tuple[bool, JsonValue, str]
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    report: Report
+    figures: Figures
+    baseline: Report | None
+
+
+def evaluate(gates: Gates, report: Report, baseline: Report | None) -> tuple[GateResult, ...]:
+    evidence = _Evidence(report, figures(report), baseline)
+    results = []
+    for gate, limit in gates.model_dump(mode="json", exclude_defaults=True).items():
+        passed, actual, detail = _CHECKS[gate](limit, evidence)
+        results.append(GateResult(gate=gate, passed=passed, limit=limit, actual=actual, detail=detail))
+    return tuple(results)
+
+
+def _unknown(why: str) -> Finding:
+    return False, None, f"It cannot be evaluated: {why}."
+
+
+def _flop_share(least: float, evidence: _Evidence) -> Finding:
+    share = evidence.figures.flop_share
+    detail = f"{wording.percent(share)} of the work is accelerated; the least allowed is {least * 100:.10g}%."
+    if share < least and (found := causes(evidence.report)):
+        worst = max(found, key=lambda cause: cause.flop_share)
+        detail += f" Most of the rest is {worst.operators(3)}, for the reason '{worst.reason}'."
+    return share >= least, share, detail
+
+
+def _engines(most: int, evidence: _Evidence) -> Finding:
+    engines = evidence.figures.engines
+    detail = f"The model takes {wording.count(engines, 'engine')}; the most allowed is {most:,}."
+    if engines > most and (found := causes(evidence.report)):
+        detail += f" It is cut at {found[0].operators(3)}, for the reason '{found[0].reason}'."
+    return engines <= most, engines, detail
+
+
+def _operator(name: str) -> str:
+    return name.replace(":", ".").rpartition(".")[2].strip().lower()
+
+
+def _fallback_ops(names: list[str], evidence: _Evidence) -> Finding:
+    wanted = {_operator(name) for name in names}
+    fallen = [fallback for fallback in evidence.report.fallbacks if _operator(fallback.op_type) in wanted]
+    if fallen:
+        first, counts = fallen[0], Counter(fallback.op_type for fallback in fallen)
+        which = wording.listing([wording.count(number, f"{op} node") for op, number in counts.items()])
+        detail = f"ONNX Runtime runs {which}. The first is '{first.node}' ({first.reason}): {first.detail}"
+        return False, dict(counts), detail
+    present = {_operator(name) for name in evidence.report.model.operators}
+    absent = [name for name in names if _operator(name) not in present]
+    note = f" The model has no {wording.listing(absent)}." if absent else ""
+    return True, {}, f"No node of {wording.listing(names)} falls back.{note}"
+
+
+def _error(most: float, evidence: _Evidence) -> Finding:
+    verification = evidence.report.verification
+    error = verification.max_abs_error
+    if error is None:
+        return _unknown(f"verification was {verification.outcome} and measured no finite error")
+    detail = f"The largest absolute error is {error:.3g}; the most allowed is {most:g}."
+    if evidence.figures.engines and not verification.engines_executed:
+        detail += " It is that of the partitions' graphs: the engines were not executed."
+    return error <= most, error, detail
+
+
+def _bundle_size(most: int, evidence: _Evidence) -> Finding:
+    size = evidence.figures.bundle_bytes
+    if size is None:
+        return _unknown("the job made no bundle")
+    return size <= most, size, f"The largest bundle has {size:,} bytes; the most allowed is {most:,}."
+
+
+def _verified(_: bool, evidence: _Evidence) -> Finding:
+    verification = evidence.report.verification
+    detail = f"Verification: {verification.outcome}. {verification.detail}".strip()
+    return verification.outcome == "passed", verification.outcome, detail
+
+
+def _executed(_: bool, evidence: _Evidence) -> Finding:
+    if evidence.report.verification.engines_executed:
+        return True, True, "The engines were executed and compared with the uploaded model."
+    return False, False, "No engine was executed. That needs a compile on a worker with a GPU."
+
+
+def _latency(most: float, evidence: _Evidence) -> Finding:
+    latency, device = evidence.figures.latency_ms, evidence.figures.device
+    if latency is None:
+        return _unknown(_NOT_MEASURED)
+    return latency <= most, latency, f"p50 is {latency:.4g} ms on {device}; the most allowed is {most:g} ms."
+
+
+def _speedup(least: float, evidence: _Evidence) -> Finding:
+    measured = evidence.report.measurement
+    if measured is None:
+        return _unknown(_NOT_MEASURED)
+    detail = f"The speed-up over {measured.baseline_provider} is {measured.speedup:.3g}"
+    return measured.speedup >= least, measured.speedup, f"{detail}; the least allowed is {least:g}."
+
+
+def _no_regression(name: str, evidence: _Evidence) -> Finding:
+    if evidence.baseline is None:
+        return _unknown(f"there is no report of '{name}'")
+    before, after = figures(evidence.baseline), evidence.figures
+    found = list(_regressions(before, after))
+    if found:
+        return False, [*found], f"Against '{name}': {'; '.join(found)}."
+    if after.kind == "compile" and before.device not in (None, after.device):
+        now = f"this job on {after.device}" if after.device else "this job was not"
+        return _unknown(f"'{name}' was timed on {before.device}, and {now}")
+    scope = " A plan is compared by its share of the work and its engines." if after.kind == "plan" else ""
+    return True, [], f"Nothing is worse than in '{name}'.{scope}"
+
+
+def _regressions(before: Figures, after: Figures) -> Iterator[str]:
+    if after.flop_share < before.flop_share - _SHARE_SLACK:
+        old, new = wording.percent(before.flop_share), wording.percent(after.flop_share)
+        yield f"the accelerated work fell from {old} to {new}"
+    if after.engines > before.engines and after.flop_share <= before.flop_share + _SHARE_SLACK:
+        yield f"the engines rose from {before.engines:,} to {after.engines:,}"
+    if after.kind == "plan":
+        return
+    if before.verification == "passed" != after.verification:
+        yield f"verification went from passed to {after.verification}"
+    if _grew(before.max_abs_error, after.max_abs_error, _ERROR_FACTOR, _ERROR_FLOOR):
+        yield f"the largest error rose from {before.max_abs_error:.3g} to {after.max_abs_error:.3g}"
+    if _grew(before.bundle_bytes, after.bundle_bytes, _SIZE_FACTOR):
+        yield f"the bundle grew from {before.bundle_bytes:,} to {after.bundle_bytes:,} bytes"
+    if before.device == after.device and _grew(before.latency_ms, after.latency_ms, _LATENCY_FACTOR):
+        yield f"p50 rose from {before.latency_ms:.4g} to {after.latency_ms:.4g} ms"
+
+
+def _grew(before: float | None, after: float | None, factor: float, floor: float = 0) -> bool:
+    return before is not None and after is not None and after > max(before * factor, floor)
+
+
+_CHECKS: dict[str, Callable[[Any, _Evidence], Finding]] = {
+    "min_flop_share": _flop_share,
+    "max_engines": _engines,
+    "no_fallback_ops": _fallback_ops,
+    "max_error": _error,
+    "max_artifact_bytes": _bundle_size,
+    "verification_passed": _verified,
+    "engines_executed": _executed,
+    "max_latency_ms": _latency,
+    "min_speedup": _speedup,
+    "no_regression_against": _no_regression,
+}

@@ -1,0 +1,66 @@
+"""The few facts with which every rendering of a report begins."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from seamline.report import wording
+from seamline.report.diff import figures
+from seamline.schema.report import Report
+
+Tone = Literal["good", "warn", "bad", "plain"]
+OUTCOME_TONES: dict[str, Tone] = {"passed": "good", "failed": "bad", "inconclusive": "warn"}
+
+
+@dataclass(frozen=True)
+class Fact:
+    label: str
+    value: str
+    note: str = ""
+    tone: Tone = "plain"
+
+
+def status(report: Report) -> tuple[str, Tone]:
+    if report.failure:
+        return {"gate_failed": "Gate failed", "verification_failed": "Verification failed"}.get(
+            report.failure.code, "Failed"
+        ), "bad"
+    tone: Tone = "good" if report.summary.engines and report.summary.worth_compiling else "warn"
+    if report.provisional:
+        return "Provisional plan", tone
+    return ("Compiled" if report.summary.engines else "Nothing compiled"), tone
+
+
+def facts(report: Report) -> list[Fact]:
+    summary, precision, bundle_bytes = report.summary, report.precision, figures(report).bundle_bytes
+    found = [
+        Fact("Work accelerated", wording.percent(summary.flop_share), f"of {wording.flops(summary.flops)}"),
+        Fact(
+            "Engines expected" if report.provisional else "Engines",
+            f"{summary.engines:,}",
+            f"in {wording.count(len(report.partitions), 'partition')}",
+        ),
+        Fact("Fallbacks", f"{len(report.fallbacks):,}", f"of {wording.count(summary.nodes, 'node')}"),
+        _verification(report),
+        Fact(
+            "Precision",
+            precision.achieved,
+            "as asked" if precision.achieved == precision.asked else f"{precision.asked} was asked",
+        ),
+    ]
+    if bundle_bytes is not None:
+        found.append(Fact("Bundle", wording.size(bundle_bytes)))
+    if measured := report.measurement:
+        note = f"{measured.speedup:.2f} times ONNX Runtime's speed"
+        found.append(Fact("Latency", f"{measured.latency.p50_ms:.4g} ms", note))
+    return found
+
+
+def _verification(report: Report) -> Fact:
+    verification = report.verification
+    if report.provisional:
+        return Fact("Verification", "not run", "a plan runs nothing")
+    note = "engines executed" if verification.engines_executed else "engines built, not executed"
+    tone = OUTCOME_TONES.get(verification.outcome, "warn")
+    return Fact("Verification", verification.outcome, note if report.summary.engines else "", tone)
