@@ -45,6 +45,7 @@ class Toolchain(Frozen):
     capabilities: tuple[str, ...] = Field((), description="The GPUs that the engines were built for.")
     hardware_compatible: bool = Field(False, description="The engines also load on newer GPUs.")
     version_compatible: bool = Field(False, description="They also load in later minor versions.")
+    lifted_scalars: bool = Field(False, description="The engines take and give [1] in place of rank 0.")
     loads_on: str = Field(description="The same in a sentence.")
 
 

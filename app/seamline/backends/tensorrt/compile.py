@@ -1,0 +1,132 @@
+"""Building one engine. Call it in a child process: native code crashes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from seamline.backends.tensorrt.editions import EDITIONS, Edition
+from seamline.backends.tensorrt.network import Network
+from seamline.backends.tensorrt.options import BuilderOptions, StandardOptions
+from seamline.errors import BackendUnavailableError, BuildError
+from seamline.runtime.device import find_device
+from seamline.schema.build import BuildRequest
+from seamline.schema.tensor import Profile
+
+
+def compile_engine(request: BuildRequest, plugins: Sequence[Path]) -> None:
+    """Write `request.engine`.
+
+    `BuildError` is a fault of this graph; `BackendUnavailableError` means that no graph would build here.
+    """
+    edition = EDITIONS[request.backend]
+    options = edition.options_model.model_validate(request.backend_options)
+    network = Network(edition.name, plugins)
+    content = None
+    if options.lift_scalars:
+        from seamline.backends.tensorrt.scalars import lift_scalars
+
+        content = lift_scalars(request.onnx)
+    if errors := network.read(request.onnx, content):
+        raise BuildError(" ".join(f"{e.node}: {e.message}" if e.node else e.message for e in errors))
+
+    config = network.builder.create_builder_config()
+    _set_options(network.library.trt, config, options, request.tf32)
+    _set_targets(network.library.trt, config, edition, request.targets)
+    _set_profiles(network, config, request.profiles)
+    timings = _attach_timings(config, request.timing_cache) if edition.needs_gpu else None
+
+    engine = network.builder.build_serialized_network(network.definition, config)
+    if engine is None:
+        raise BuildError(network.library.take_errors() or "TensorRT's builder failed and gave no reason.")
+    _write(request.engine, engine)
+    if timings is not None and request.timing_cache is not None:
+        _write(request.timing_cache, config.get_timing_cache().serialize())
+
+
+def _set_options(trt: Any, config: Any, options: BuilderOptions, tf32: bool) -> None:
+    # TensorRT sets TF32 by default, and "fp32" must mean FP32.
+    (config.set_flag if tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    config.builder_optimization_level = options.optimization_level
+    if options.workspace_bytes is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_bytes)
+    if isinstance(options, StandardOptions):
+        if options.hardware_compatible:
+            config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
+        if options.version_compatible:
+            config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+            # A bundle holds no host code: the runtime that loads the engine is the user's own.
+            config.set_flag(trt.BuilderFlag.EXCLUDE_LEAN_RUNTIME)
+
+
+def _set_targets(trt: Any, config: Any, edition: Edition, targets: Sequence[str]) -> None:
+    if not targets:
+        return
+    if all(target in edition.listed_targets for target in targets):
+        names = [target.upper() for target in targets]
+    else:
+        device = find_device()
+        if device is None or list(targets) != [device.capability]:
+            present = f"{device.name} ({device.capability})" if device else "no GPU"
+            raise BackendUnavailableError(
+                f"{edition.name} builds for {', '.join(targets)} only on such a GPU, and here is {present}."
+            )
+        if edition.needs_gpu:
+            return
+        names = ["CURRENT"]
+    config.num_compute_capabilities = len(names)
+    for index, name in enumerate(names):
+        capability = trt.ComputeCapability.__members__.get(name)
+        if capability is None or not config.set_compute_capability(capability, index):
+            raise BackendUnavailableError(f"{edition.title} {trt.__version__} refused the target {name}.")
+
+
+def _set_profiles(network: Network, config: Any, profiles: Sequence[Mapping[str, Profile]]) -> None:
+    open_inputs = [tensor for tensor in network.inputs if tensor.is_shape_tensor or -1 in tuple(tensor.shape)]
+    if not open_inputs:
+        return
+    for bounds in profiles or ({},):
+        profile = network.builder.create_optimization_profile()
+        for tensor in open_inputs:
+            try:
+                _bound(profile, tensor, bounds.get(tensor.name))
+            except (ValueError, RuntimeError) as error:
+                raise BuildError(
+                    f"Input '{tensor.name}' has an invalid range: {error} {network.library.take_errors()}"
+                ) from None
+        if config.add_optimization_profile(profile) < 0:
+            raise BuildError(f"TensorRT refused a profile. {network.library.take_errors()}")
+
+
+def _bound(profile: Any, tensor: Any, bounds: Profile | None) -> None:
+    if tensor.is_shape_tensor:
+        if bounds is None or bounds.values is None:
+            raise BuildError(f"Input '{tensor.name}' sets a shape, and its values have no range.")
+        profile.set_shape_input(tensor.name, bounds.values.min, bounds.values.opt, bounds.values.max)
+    elif bounds is None:
+        raise BuildError(f"Input '{tensor.name}' has a dynamic shape and no range.")
+    else:
+        profile.set_shape(tensor.name, bounds.min, bounds.opt, bounds.max)
+
+
+def _attach_timings(config: Any, path: Path | None) -> Any:
+    """The attached timing cache, which must outlive the build. A damaged or foreign one is replaced."""
+    if path is None:
+        return None
+    for content in (path.read_bytes() if path.exists() else b"", b""):
+        cache = config.create_timing_cache(content)
+        if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
+            return cache
+    return None
+
+
+def _write(path: Path, content: Any) -> None:
+    """Whole or not at all, also beside other builds that share the path."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
