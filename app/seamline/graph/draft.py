@@ -1,0 +1,125 @@
+"""The nodes that a rewrite rule proposes, held apart from the graph until the rule has finished."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import onnx
+import onnx_ir as ir
+
+T = TypeVar("T")
+
+
+class NoMatchError(Exception):
+    """The rule does not apply here. Whatever it has drafted is dropped."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise NoMatchError
+
+
+def known(fact: T | None) -> T:
+    """A fact that the rule cannot do without, such as a type or a shape."""
+    if fact is None:
+        raise NoMatchError
+    return fact
+
+
+def constant_of(value: ir.Value | None) -> npt.NDArray[Any] | None:
+    """The contents of an initializer that the caller cannot override."""
+    if value is None or value.const_value is None or value.is_graph_input():
+        return None
+    return value.const_value.numpy()
+
+
+@dataclass(frozen=True)
+class Replacement:
+    node: ir.Node
+    outputs: tuple[ir.Value | None, ...]
+    inserted: tuple[ir.Node, ...]
+
+
+class Draft:
+    """Collects new nodes, which are valid at the model's own opset."""
+
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.nodes: list[ir.Node] = []
+        self.constants: list[ir.Value] = []
+        self.replacements: list[Replacement] = []
+        self.originals: dict[ir.Node, ir.Node] = {}
+        self._placed = 0
+
+    def constant(self, contents: npt.ArrayLike, dtype: ir.DataType = ir.DataType.INT64) -> ir.Value:
+        tensor = ir.Tensor(np.asarray(contents).astype(dtype.numpy(), order="C"), dtype)
+        value = ir.Value(type=ir.TensorType(dtype), shape=tensor.shape, const_value=tensor)
+        self.constants.append(value)
+        return value
+
+    def op(self, op_type: str, *inputs: ir.Value | None, **arguments: Any) -> ir.Value:
+        return self.multi(op_type, 1, *inputs, **arguments)[0]
+
+    def multi(
+        self, op_type: str, count: int, *inputs: ir.Value | None, **arguments: Any
+    ) -> Sequence[ir.Value]:
+        """Add a standard operator with `count` outputs.
+
+        An argument such as `axes` becomes an attribute or an int64 input, as this opset has it.
+        The rule does not match where the opset lacks the operator or the argument.
+        """
+        require(onnx.defs.has(op_type, self.opset))
+        schema = onnx.defs.get_schema(op_type, self.opset)
+        positions = {formal.name: index for index, formal in enumerate(schema.inputs)}
+        operands, attributes = list(inputs), {}
+        for name, argument in arguments.items():
+            if name in schema.attributes:
+                attributes[name] = argument
+                continue
+            position = known(positions.get(name))
+            operands += [None] * (position + 1 - len(operands))
+            operands[position] = self.constant(argument)
+        self.nodes.append(ir.node(op_type, operands, attributes, num_outputs=count))
+        return self.nodes[-1].outputs
+
+    def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        if value.dtype == dtype:
+            return value
+        result = self.op("Cast", value, to=int(dtype))
+        result.dtype = dtype
+        return result
+
+    def copy(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
+        """The same operation on other inputs. The copy stands for `node` alone in the lineage."""
+        twin = ir.Node(
+            node.domain, node.op_type, inputs, node.attributes.values(), num_outputs=len(node.outputs)
+        )
+        for old, new in zip(node.outputs, twin.outputs, strict=True):
+            new.type = old.type
+            new.name = "" if old.name == "" else None
+        self.nodes.append(twin)
+        self.originals[twin] = node
+        return twin.outputs
+
+    def replace(self, node: ir.Node, *outputs: ir.Value | None) -> None:
+        """Put the nodes drafted since the last call in place of `node`.
+
+        Call it in the graph's order. Outputs that nothing reads may be None or left off.
+        """
+        padded = (*outputs, *[None] * len(node.outputs))[: len(node.outputs)]
+        results = []
+        for old, new in zip(node.outputs, padded, strict=True):
+            require(new is not None or not is_read(old))
+            # The result takes over the old name, so it must be a value that has no name to lose.
+            named = new is not None and (new.name or new.producer() is None or new in results)
+            results.append(self.op("Identity", new) if named else new)
+        self.replacements.append(Replacement(node, tuple(results), tuple(self.nodes[self._placed :])))
+        self._placed = len(self.nodes)
+
+
+def is_read(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()

@@ -1,0 +1,172 @@
+"""Applies rewrite rules to a normalised model, keeping names and lineage."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_ir as ir
+
+from seamline.graph.draft import Draft, NoMatchError, is_read, require
+from seamline.graph.lineage import add_origins, origins
+
+Trigger = Literal["always", "refused", "failed"]
+"""When a rule is tried: before partitioning, on a node that the parser refused, or after a failed build."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An exact rewrite: the same results, up to float rounding, for each input that the model accepts."""
+
+    name: str
+    summary: str
+    trigger: tuple[Trigger, ...]
+    ops: tuple[str, ...] | None
+    """The operators that it starts from, as `Conv` or `com.microsoft.Gelu`. None stands for all."""
+    rewrite: Callable[[ir.Node, Draft], None]
+    """Calls `Draft.replace`, or raises `NoMatchError`. It never changes the graph itself."""
+
+
+@dataclass(frozen=True)
+class Applied:
+    rule: Rule
+    replaced: tuple[str, ...]
+    """Every node that left the graph, including those that only fed the rewritten ones."""
+    added: tuple[str, ...]
+
+
+def apply_rules(model: ir.Model, rules: Sequence[Rule], only: Collection[str] | None = None) -> list[Applied]:
+    """Rewrite main-graph nodes in place, each by the first rule that matches. New nodes are not revisited.
+
+    A tensor that keeps its name keeps its meaning. New tensors have no shapes until inference runs again.
+    """
+    allowed = None if only is None else frozenset(only)
+    editor = _Editor(model.graph)
+    applied = []
+    for node in list(model.graph):
+        if node in editor.removed or (allowed is not None and node.name not in allowed):
+            continue
+        op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+        for rule in rules:
+            if (rule.ops is None or op in rule.ops) and (draft := _try(rule, node, model, allowed)):
+                applied.append(editor.commit(rule, draft))
+                break
+    editor.finish()
+    return applied
+
+
+def _try(rule: Rule, node: ir.Node, model: ir.Model, allowed: frozenset[str] | None) -> Draft | None:
+    if "" not in model.opset_imports:
+        return None
+    draft = Draft(model.opset_imports[""])
+    try:
+        rule.rewrite(node, draft)
+        require(draft.replacements)
+        touched = (*draft.originals.values(), *(each.node for each in draft.replacements))
+        require(allowed is None or all(each.name in allowed for each in touched))
+    except NoMatchError:
+        for drafted in draft.nodes:
+            _detach(drafted)
+        return None
+    return draft
+
+
+def _detach(node: ir.Node) -> None:
+    for index in range(len(node.inputs)):
+        node.replace_input_with(index, None)
+
+
+class _Editor:
+    """Moves drafts into a graph."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
+        self._taken: set[str | None] = set()
+        self._counts: Counter[str] = Counter()
+        # Removal costs a pass over the graph's outputs, so detached nodes wait here and leave together.
+        self.removed: set[ir.Node] = set()
+
+    def commit(self, rule: Rule, draft: Draft) -> Applied:
+        stem = f"{draft.replacements[0].node.name}/{rule.name}"
+        self._name(draft, stem)
+        for replacement in draft.replacements:
+            self._graph.insert_before(replacement.node, replacement.inserted)
+            for old, new in zip(replacement.node.outputs, replacement.outputs, strict=True):
+                if new is not None and old.name:
+                    new.name, new.type, new.shape = old.name, old.type, old.shape
+                    new.doc_string = old.doc_string
+                    new.metadata_props.update(old.metadata_props)
+                    add_origins(new, origins(old))
+                    old.replace_all_uses_with(new, replace_graph_outputs=True)
+        gone, constants = self._sweep([*draft.nodes, *(each.node for each in draft.replacements)])
+        drafted = set(draft.nodes)
+        added = [node for node in draft.nodes if node not in self.removed]
+        replaced = [node for node in gone if node not in drafted]
+        _inherit(added, draft, [*replaced, *constants])
+        for value in draft.constants:
+            if value.uses():
+                self._graph.register_initializer(value)
+        return Applied(rule, _names(replaced), _names(added))
+
+    def finish(self) -> None:
+        self._graph.remove(self.removed)
+
+    def _name(self, draft: Draft, stem: str) -> None:
+        for node in draft.nodes:
+            node.name = self._unique(f"{stem}/{node.op_type}")
+            for value in node.outputs:
+                if value.name != "":
+                    value.name = self._unique(f"{node.name}_output")
+        for value in draft.constants:
+            value.name = self._unique(f"{stem}/constant")
+
+    def _unique(self, stem: str) -> str:
+        if not self._taken:
+            for graph in (self._graph, *self._graph.subgraphs()):
+                self._taken.update(graph.initializers, _names(graph.inputs), _names(graph))
+                self._taken.update(value.name for node in graph for value in node.outputs)
+        name = stem
+        while name in self._taken:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._taken.add(name)
+        return name
+
+    def _sweep(self, stack: list[ir.Node]) -> tuple[list[ir.Node], list[ir.Value]]:
+        """Remove those of these nodes that nothing reads, and then whatever only they read."""
+        nodes, constants = [], []
+        while stack:
+            node = stack.pop()
+            if node in self.removed or any(map(is_read, node.outputs)) or _has_body(node):
+                continue
+            inputs = dict.fromkeys(value for value in node.inputs if value is not None)
+            _detach(node)
+            self.removed.add(node)
+            nodes.append(node)
+            for value in inputs:
+                if (producer := value.producer()) is not None:
+                    stack.append(producer)
+                elif value.is_initializer() and not value.is_graph_input() and not is_read(value):
+                    constants.append(self._graph.initializers.pop(str(value.name)))
+        return nodes, constants
+
+
+def _inherit(added: Sequence[ir.Node], draft: Draft, gone: Sequence[ir.Node | ir.Value]) -> None:
+    """A copy stands for its original. The other new nodes share all that is left."""
+    copied = {draft.originals[node] for node in added if node in draft.originals}
+    rest = [name for item in gone if item not in copied for name in origins(item)]
+    for node in added:
+        if node in draft.originals:
+            add_origins(node, origins(draft.originals[node]))
+    for node in [node for node in added if node not in draft.originals] or added[-1:]:
+        add_origins(node, rest)
+
+
+def _has_body(node: ir.Node) -> bool:
+    return any(a.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS) for a in node.attributes.values())
+
+
+def _names(items: Iterable[ir.Node | ir.Value]) -> tuple[str, ...]:
+    return tuple(str(item.name) for item in items)
