@@ -147,6 +147,48 @@ class UnreachableError(SeamlineError):
     code = "server_unreachable"
 
 
+class NotFoundError(SeamlineError):
+    """There is no such thing in the caller's project."""
+
+    code = "not_found"
+
+
+class ConflictError(SeamlineError):
+    """The request is sound, but not in the present state of things."""
+
+    code = "conflict"
+
+
+class QuotaError(SeamlineError):
+    """A project stores as much as it may."""
+
+    code = "quota_exceeded"
+
+
+class QueueFullError(SeamlineError):
+    """A project has as many jobs waiting as it may."""
+
+    code = "queue_full"
+
+
+class UnavailableError(SeamlineError):
+    """The database or the blob store does not answer. Trying again may help."""
+
+    code = "unavailable"
+
+
+class NoWorkerError(JobError):
+    """No live worker could serve the job in time."""
+
+    code = "no_worker"
+
+
+class WorkerLostError(JobError):
+    """Too many workers died while they ran the job."""
+
+    code = "worker_lost"
+
+
 def error_from(code: str, detail: str) -> SeamlineError:
     """Rebuild an error that crossed a process or network boundary."""
     return _BY_CODE.get(code, SeamlineError)(detail)

@@ -1,1 +1,6 @@
 """Tables, migrations, blobs and retention."""
+
+from seamline.store.settings import ServiceSettings
+from seamline.store.store import Store
+
+__all__ = ["ServiceSettings", "Store"]

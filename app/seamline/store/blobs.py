@@ -1,0 +1,93 @@
+"""Files by project and content."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from seamline.errors import NotFoundError, SeamlineError
+from seamline.store.database import Database, Now
+from seamline.store.objects import Objects, translated
+from seamline.store.tables import blobs
+
+PREFIX = "projects"
+
+
+@dataclass(frozen=True)
+class Blob:
+    sha256: str
+    size: int
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Blobs:
+    """A blob lasts while a row refers to it, and for the sweep's grace period after each `put`."""
+
+    def __init__(self, database: Database, objects: Objects) -> None:
+        self._database = database
+        self._objects = objects
+
+    def put(self, project: str, source: Path, sha256: str | None = None) -> Blob:
+        """Store a file, unless the project has it. Pass `sha256` only if you computed it yourself."""
+        blob = Blob(sha256 or file_sha256(source), source.stat().st_size)
+        with self._database.write() as connection:
+            if connection.execute(
+                blobs.update().where(_is(project, blob.sha256)).values(used_at=Now())
+            ).rowcount:
+                return blob
+        # No location is used twice, so a sweep that is removing an earlier copy cannot hit this one.
+        location = f"{PREFIX}/{_folder(project)}/{blob.sha256}.{secrets.token_hex(6)}"
+        self._objects.put(location, source)
+        insert = self._database.insert(blobs).values(
+            project=project, sha256=blob.sha256, location=location, size=blob.size, used_at=Now()
+        )
+        with self._database.write() as connection:
+            kept = connection.scalar(insert.on_conflict_do_nothing().returning(blobs.c.location))
+        if kept is None:
+            self._objects.delete(location)
+        return blob
+
+    def stream(self, project: str, sha256: str, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        """The bytes from `start` up to, not including, `end`, about a MiB at a time."""
+        with self._database.read() as connection:
+            row = connection.execute(sa.select(blobs).where(_is(project, sha256))).first()
+        if row is None:
+            raise NotFoundError("The file is no longer stored.")
+        return self._objects.stream(row.location, start, row.size if end is None else min(end, row.size))
+
+    def read(self, project: str, sha256: str) -> bytes:
+        return b"".join(self.stream(project, sha256))
+
+    def fetch(self, project: str, sha256: str, into: Path) -> None:
+        """Copy a blob to a file, and check it on the way."""
+        digest = hashlib.sha256()
+        try:
+            with translated(), into.open("wb") as file:
+                for chunk in self.stream(project, sha256):
+                    digest.update(chunk)
+                    file.write(chunk)
+            if digest.hexdigest() != sha256:
+                raise SeamlineError(f"The stored file {sha256[:12]} is damaged: it does not match its hash.")
+        except BaseException:
+            into.unlink(missing_ok=True)
+            raise
+
+
+def _is(project: str, sha256: str) -> sa.ColumnElement[bool]:
+    return (blobs.c.project == project) & (blobs.c.sha256 == sha256)
+
+
+def _folder(project: str) -> str:
+    if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,62}", project):
+        return project
+    return "_" + hashlib.sha256(project.encode(errors="replace")).hexdigest()[:32]

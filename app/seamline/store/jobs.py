@@ -1,0 +1,155 @@
+"""Jobs as their owners see them. Another project's job looks like one that does not exist."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from seamline.errors import ConflictError, InputError, NotFoundError, choices
+from seamline.schema.job import Artifact, Delivery, Event, Job, JobRequest, Page, State
+from seamline.schema.options import Kind
+from seamline.schema.report import Report
+from seamline.store import tables
+from seamline.store.blobs import Blobs
+from seamline.store.database import Database, moment
+from seamline.store.history import ACTIVE, History, read_job
+from seamline.store.projects import Projects
+from seamline.store.submissions import Submission, Submissions
+from seamline.store.tables import job_events, job_labels, jobs, webhook_deliveries
+
+_GET = sa.select(jobs).where(jobs.c.id == sa.bindparam("id"), jobs.c.project == sa.bindparam("project"))
+
+
+@dataclass(frozen=True)
+class Jobs:
+    _database: Database
+    _blobs: Blobs
+    _projects: Projects
+    _history: History
+    _submissions: Submissions
+
+    def submit(
+        self, project: str, request: JobRequest, *, actor: str = "", idempotency_key: str | None = None
+    ) -> Submission:
+        """Checks ids, quotas, the baseline and the webhook. The caller checks options against the model."""
+        return self._submissions.submit(project, request, actor, idempotency_key)
+
+    def get(self, project: str, id: str) -> Job:
+        with self._database.read() as connection:
+            row = connection.execute(_GET, {"id": id, "project": project}).first()
+        if row is None:
+            raise _missing(id)
+        return read_job(row)
+
+    def list(
+        self,
+        project: str,
+        *,
+        state: State | None = None,
+        kind: Kind | None = None,
+        model_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        limit: int = 50,
+        cursor: str | None = None,
+    ) -> Page[Job]:
+        """Newest first. A job must pass every filter."""
+        given = {"project": project, "state": state, "kind": kind, "model_id": model_id}
+        query = sa.select(jobs).where(*(jobs.c[name] == v for name, v in given.items() if v is not None))
+        order: sa.ColumnElement[str] = jobs.c.id
+        for name, value in (labels or {}).items():
+            label = job_labels.alias()
+            query = query.join(label, label.c.job_id == jobs.c.id)
+            query = query.where(label.c.project == project, label.c.name == name, label.c.value == value)
+            # In the order of a label's index, a page costs the same however rare the label is.
+            order = label.c.job_id
+        if cursor:
+            if not re.fullmatch(r"job_[0-9a-f]+", cursor):
+                raise InputError("The cursor is not one of ours. Pass a page's next_cursor unchanged.")
+            query = query.where(order < cursor)
+        with self._database.read() as connection:
+            rows = connection.execute(query.order_by(order.desc()).limit(limit + 1)).all()
+        return Page[Job](
+            items=tuple(read_job(row) for row in rows[:limit]),
+            next_cursor=rows[limit - 1].id if len(rows) > limit else None,
+        )
+
+    def cancel(self, project: str, id: str) -> Job:
+        """The job ends at once, and its worker then stops the work. An ended job stays as it is."""
+        with self._database.write() as connection:
+            self._history.end(connection, _is(project, id), "cancelled", "Cancelled.")
+        return self.get(project, id)
+
+    def delete(self, project: str, id: str) -> None:
+        """Remove an ended job with its log and artifacts."""
+        sizes = sa.select(sa.func.sum(tables.artifacts.c.size)).where(tables.artifacts.c.job_id == id)
+        users = sa.select(jobs.c.id).where(ACTIVE, jobs.c.project == project, jobs.c.baseline_id == id)
+        with self._database.write() as connection:
+            row = connection.execute(
+                sa.select(jobs.c.ended_at).where(_is(project, id)).with_for_update()
+            ).first()
+            if row is None:
+                raise _missing(id)
+            if row.ended_at is None:
+                raise ConflictError("The job has not ended. Cancel it first.")
+            if user := connection.scalar(users.limit(1)):
+                raise ConflictError(f"Job {user} is compared against this one. Wait until it has ended.")
+            self._projects.charge(connection, project, -int(connection.scalar(sizes) or 0))
+            connection.execute(jobs.delete().where(jobs.c.id == id))
+
+    def events(self, project: str, id: str, *, after: int = 0, limit: int = 1000) -> tuple[Event, ...]:
+        """The log, oldest first. `store.signals.watch(id)` tells when there is more."""
+        c = job_events.c
+        query = sa.select(job_events).where(c.job_id == id, c.project == project, c.id > min(after, 2**62))
+        with self._database.read() as connection:
+            rows = connection.execute(query.order_by(c.id).limit(limit)).all()
+        if not rows:
+            self.get(project, id)
+        return tuple(Event.model_validate(row._asdict() | {"at": moment(row.at)}) for row in rows)
+
+    def artifacts(self, project: str, id: str) -> tuple[Artifact, ...]:
+        """All of them or, until the job ends, none. `store.blobs.stream` gives the bytes."""
+        c = tables.artifacts.c
+        query = sa.select(c.name, c.size, c.sha256).where(c.job_id == id, c.project == project)
+        with self._database.read() as connection:
+            rows = connection.execute(query).all()
+        if not rows:
+            self.get(project, id)
+        return tuple(Artifact(**row._asdict()) for row in sorted(rows))
+
+    def artifact(self, project: str, id: str, name: str) -> Artifact:
+        # The state is read first: a job that had ended by then has all its artifacts.
+        job = self.get(project, id)
+        if not job.ended:
+            raise ConflictError(f"The job is {job.state}. Wait for it with GET /v1/jobs/{id}?wait=60.")
+        found = {artifact.name: artifact for artifact in self.artifacts(project, id)}
+        if not found:
+            cause = f"failed before it had any: {job.error.detail}" if job.error else "was cancelled."
+            raise NotFoundError(f"The job has no artifacts, because it {cause}")
+        if name not in found:
+            raise NotFoundError(f"The job has no artifact '{name[:80]}'. {choices(name[:80], found)}")
+        return found[name]
+
+    def report(self, project: str, id: str) -> Report:
+        stored = self.artifact(project, id, "report.json")
+        return Report.model_validate_json(self._blobs.read(project, stored.sha256))
+
+    def delivery(self, project: str, id: str) -> Delivery:
+        c = webhook_deliveries.c
+        query = sa.select(c.url, c.state, c.attempts, c.detail).where(c.job_id == id, c.project == project)
+        with self._database.read() as connection:
+            row = connection.execute(query).first()
+        if row is None:
+            self.get(project, id)
+            raise NotFoundError("The job was submitted without a webhook.")
+        return Delivery(**row._asdict())
+
+
+def _is(project: str, id: str) -> sa.ColumnElement[bool]:
+    return (jobs.c.id == id) & (jobs.c.project == project)
+
+
+def _missing(id: str) -> NotFoundError:
+    return NotFoundError(f"There is no job '{id[:80]}'. It may have been deleted; GET /v1/jobs lists them.")

@@ -1,0 +1,111 @@
+"""Bytes by location, in a folder or on S3."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import obstore
+from obstore.exceptions import BaseError
+from obstore.store import LocalStore, S3Store
+
+from seamline.errors import DiskFullError, InputError, SeamlineError, UnavailableError
+from seamline.store.settings import ServiceSettings
+
+_CHUNK_BYTES = 2**20
+_PART_BYTES = 8 * 2**20
+_MAX_PARTS = 9000
+_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "XMinioStorageFull")
+
+
+class Objects:
+    """An object is whole or absent, also when its writer is killed."""
+
+    def __init__(self, settings: ServiceSettings) -> None:
+        url = settings.blob_url or str(settings.data_dir / "blobs")
+        self.folder: Path | None = None
+        self._store: LocalStore | S3Store
+        if url.startswith("s3://"):
+            self._store = _s3(url, settings)
+        elif "://" in url.removeprefix("file://"):
+            raise InputError("SEAMLINE_BLOB_URL must be s3://bucket/prefix or the path of a folder.")
+        else:
+            self.folder = Path(url.removeprefix("file://")).absolute()
+            self._store = LocalStore(self.folder, mkdir=True)
+
+    def put(self, location: str, source: Path) -> None:
+        part_bytes = max(_PART_BYTES, source.stat().st_size // _MAX_PARTS)
+        with translated():
+            obstore.put(self._store, location, source, chunk_size=part_bytes, max_concurrency=3)
+
+    def stream(self, location: str, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        """Fails here, not at the first chunk, if the store does not answer."""
+        if start == end:
+            return iter(())
+        span: Any = {"offset": start} if end is None else (start, end)
+        with translated():
+            result = obstore.get(self._store, location, options={"range": span})
+        return _chunks(result)
+
+    def delete(self, location: str) -> None:
+        with translated(), contextlib.suppress(FileNotFoundError):
+            obstore.delete(self._store, location)
+
+    def older_than(self, seconds_since_1970: float, prefix: str) -> Iterator[list[str]]:
+        """Locations, in batches."""
+        with translated():
+            for batch in obstore.list(self._store, prefix, chunk_size=500):
+                yield [o["path"] for o in batch if o["last_modified"].timestamp() < seconds_since_1970]
+
+    def check(self) -> None:
+        with translated():
+            obstore.list_with_delimiter(self._store, "readiness")
+
+
+def _chunks(result: obstore.GetResult) -> Iterator[bytes]:
+    with translated():
+        for chunk in result.stream(min_chunk_size=_CHUNK_BYTES):
+            yield bytes(chunk)
+
+
+def _s3(url: str, settings: ServiceSettings) -> S3Store:
+    secret = settings.s3_secret_access_key
+    given = {
+        "endpoint": settings.s3_endpoint,
+        "region": settings.s3_region,
+        "access_key_id": settings.s3_access_key_id,
+        "secret_access_key": secret and secret.get_secret_value(),
+    }
+    config: Any = {name: value for name, value in given.items() if value}
+    return S3Store.from_url(
+        url,
+        config=config,
+        client_options={
+            "allow_http": (settings.s3_endpoint or "").startswith("http://"),
+            # The default of 30 s covers a whole download, however large.
+            "timeout": timedelta(hours=6),
+            "read_timeout": timedelta(seconds=60),
+        },
+        # Callers that can wait out an outage do so themselves; a request should hear of it soon.
+        retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
+    )
+
+
+@contextlib.contextmanager
+def translated() -> Iterator[None]:
+    """Turn the errors of storage, local or remote, into ours."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise SeamlineError(
+            "A stored file is missing. Check that every process has the same SEAMLINE_BLOB_URL."
+        ) from error
+    except (BaseError, OSError) as error:
+        if any(words in str(error) for words in _FULL):
+            raise DiskFullError("The disk is full. Free some space and submit again.") from error
+        raise UnavailableError("The blob store does not answer. Try again shortly.") from error

@@ -1,0 +1,155 @@
+"""Uploaded models and datasets."""
+
+from __future__ import annotations
+
+import json
+import math
+import zlib
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import sqlalchemy as sa
+
+from seamline.errors import ConflictError, InputError, NotFoundError
+from seamline.schema.description import DatasetDescription, Inspection
+from seamline.schema.job import Dataset, Model, Page
+from seamline.store import tables
+from seamline.store.blobs import Blobs, file_sha256
+from seamline.store.database import Database, Now, moment
+from seamline.store.projects import Projects
+
+T = TypeVar("T", Model, Dataset)
+
+
+class _Sources(Generic[T]):
+    noun: str
+    table: sa.Table
+    document: type[T]
+
+    def __init__(self, database: Database, blobs: Blobs, projects: Projects) -> None:
+        self._database = database
+        self._blobs = blobs
+        self._projects = projects
+        self._columns = [column for column in self.table.c if column.name != "inspection"]
+
+    def get(self, project: str, id: str) -> T:
+        with self._database.read() as connection:
+            row = connection.execute(sa.select(*self._columns).where(self._is(project, id))).first()
+        if row is None:
+            raise self._missing(id)
+        return self._read(row)
+
+    def touch(self, project: str, id: str, name: str = "") -> T | None:
+        """For a repeated upload: what the project has under this hash, now kept longer and renamed."""
+        update = self.table.update().where(self._is(project, id))
+        update = update.values(used_at=Now(), name=name or self.table.c.name)
+        with self._database.write() as connection:
+            row = connection.execute(update.returning(*self._columns)).first()
+        return None if row is None else self._read(row)
+
+    def list(self, project: str, *, limit: int = 50, cursor: str | None = None) -> Page[T]:
+        """Newest first."""
+        c = self.table.c
+        query = sa.select(*self._columns).where(c.project == project)
+        if cursor:
+            query = query.where(sa.tuple_(c.created_at, c.id) < _position(cursor))
+        with self._database.read() as connection:
+            rows = connection.execute(query.order_by(c.created_at.desc(), c.id.desc()).limit(limit + 1)).all()
+        last = rows[limit - 1] if len(rows) > limit else None
+        return Page(
+            items=tuple(self._read(row) for row in rows[:limit]),
+            next_cursor=None if last is None else f"{last.created_at!r}_{last.id}",
+        )
+
+    def delete(self, project: str, id: str) -> None:
+        """Ended jobs keep their artifacts. Raises `ConflictError` while a job needs the file."""
+        jobs = tables.jobs.c
+        users = sa.select(jobs.id).where(
+            jobs.state.in_(("queued", "running")), jobs.project == project, jobs[f"{self.noun}_id"] == id
+        )
+        with self._database.write() as connection:
+            size = connection.scalar(
+                self.table.delete().where(self._is(project, id)).returning(self.table.c.size)
+            )
+            if size is None:
+                raise self._missing(id)
+            if user := connection.scalar(users.limit(1)):
+                raise ConflictError(
+                    f"Job {user} needs this {self.noun}. Cancel it, or wait until it has ended."
+                )
+            self._projects.charge(connection, project, -size)
+
+    def use(self, connection: sa.Connection, project: str, id: str) -> str:
+        """Keep it from being deleted until the commit, and return its name."""
+        update = self.table.update().where(self._is(project, id)).values(used_at=Now())
+        name = connection.scalar(update.returning(self.table.c.name))
+        if name is None:
+            raise self._missing(id)
+        return str(name)
+
+    def _add(self, project: str, path: Path, name: str, sha256: str | None, **columns: Any) -> T:
+        sha256 = sha256 or file_sha256(path)
+        if known := self.touch(project, sha256, name):
+            return known
+        self._projects.check_total(self._projects.usage(project).stored_bytes + path.stat().st_size)
+        blob = self._blobs.put(project, path, sha256)
+        insert = self._database.insert(self.table).values(
+            project=project, id=sha256, name=name, size=blob.size, created_at=Now(), used_at=Now(), **columns
+        )
+        with self._database.write() as connection:
+            if connection.scalar(insert.on_conflict_do_nothing().returning(self.table.c.id)):
+                self._projects.check_total(self._projects.charge(connection, project, blob.size))
+        return self.get(project, sha256)
+
+    def _is(self, project: str, id: str) -> sa.ColumnElement[bool]:
+        return (self.table.c.project == project) & (self.table.c.id == id)
+
+    def _missing(self, id: str) -> NotFoundError:
+        return NotFoundError(f"There is no {self.noun} '{id[:80]}'. Upload it with POST /v1/{self.noun}s.")
+
+    def _read(self, row: sa.Row[Any]) -> T:
+        own = {"id": row.id, "name": row.name, "size": row.size, "created_at": moment(row.created_at)}
+        return self.document.model_validate(json.loads(row.description) | own)
+
+
+class Models(_Sources[Model]):
+    noun, table, document = "model", tables.models, Model
+
+    def add(
+        self, project: str, path: Path, inspection: Inspection, *, name: str = "", sha256: str | None = None
+    ) -> Model:
+        packed = zlib.compress(inspection.model_dump_json().encode(), level=1)
+        description = inspection.description.model_dump_json()
+        return self._add(project, path, name, sha256, description=description, inspection=packed)
+
+    def inspection(self, project: str, id: str) -> Inspection:
+        with self._database.read() as connection:
+            packed = connection.scalar(sa.select(self.table.c.inspection).where(self._is(project, id)))
+        if packed is None:
+            raise self._missing(id)
+        return Inspection.model_validate_json(zlib.decompress(packed))
+
+
+class Datasets(_Sources[Dataset]):
+    noun, table, document = "dataset", tables.datasets, Dataset
+
+    def add(
+        self,
+        project: str,
+        path: Path,
+        description: DatasetDescription,
+        *,
+        name: str = "",
+        sha256: str | None = None,
+    ) -> Dataset:
+        return self._add(project, path, name, sha256, description=description.model_dump_json())
+
+
+def _position(cursor: str) -> tuple[float, str]:
+    time, _, id = cursor.partition("_")
+    try:
+        if id and math.isfinite(float(time)):
+            return float(time), id
+    except ValueError:
+        pass
+    raise InputError("The cursor is not one of ours. Pass a page's next_cursor unchanged.")

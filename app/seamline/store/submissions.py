@@ -1,0 +1,153 @@
+"""Accepting a job."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from seamline.errors import ConflictError, InputError, InvalidOptionsError, QueueFullError
+from seamline.schema.job import Job, JobRequest
+from seamline.schema.options import Options
+from seamline.store.database import Database, Now
+from seamline.store.history import History, read_job
+from seamline.store.needs import Needs
+from seamline.store.projects import Projects, count_jobs
+from seamline.store.settings import ServiceSettings
+from seamline.store.signals import WORK, Signals
+from seamline.store.sources import Datasets, Models
+from seamline.store.tables import artifacts, idempotency_keys, job_labels, jobs, webhook_deliveries
+from seamline.store.webhooks import check_webhook
+from seamline.store.workers import live_workers
+
+_MAX_KEY_LENGTH = 255
+
+
+@dataclass(frozen=True)
+class Submission:
+    job: Job
+    created: bool
+    """False when an idempotency key named an earlier job."""
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def waiting_message(lack: str, settings: ServiceSettings) -> str:
+    return f"Waiting for {lack}. The job fails if none comes within {settings.no_worker_seconds:g} s."
+
+
+@dataclass(frozen=True)
+class Submissions:
+    settings: ServiceSettings
+    database: Database
+    signals: Signals
+    history: History
+    projects: Projects
+    models: Models
+    datasets: Datasets
+
+    def submit(self, project: str, request: JobRequest, actor: str, key: str | None) -> Submission:
+        if key is not None and not 0 < len(key) <= _MAX_KEY_LENGTH:
+            raise InputError(f"An Idempotency-Key has 1 to {_MAX_KEY_LENGTH} characters. Use a UUID.")
+        if request.webhook is not None:
+            check_webhook(request.webhook, self.settings)
+        request_sha256 = digest(request.model_dump(mode="json", exclude_defaults=True))
+        with self.database.write() as connection:
+            self.database.lock(connection, f"submit {digest(project)}")
+            if key is not None and (earlier := _earlier(connection, project, key, request_sha256)):
+                return Submission(earlier, created=False)
+            job = self._insert(connection, project, request, actor)
+            if key is not None:
+                row = {"project": project, "key": key, "request_sha256": request_sha256, "job_id": job.id}
+                connection.execute(idempotency_keys.insert(), row)
+            self.signals.send(connection, WORK)
+        return Submission(job, created=True)
+
+    def _insert(self, connection: sa.Connection, project: str, request: JobRequest, actor: str) -> Job:
+        options = request.options()
+        if not options.backends:
+            options = options.model_copy(update={"backend": self.settings.default_backend})
+        baseline_id = options.gates.no_regression_against
+        if baseline_id is not None:
+            _check_baseline(connection, project, baseline_id)
+        model_name = self.models.use(connection, project, request.model_id)
+        if request.dataset_id is not None:
+            self.datasets.use(connection, project, request.dataset_id)
+        self._check_quotas(connection, project)
+
+        # Ids sort by time, so they order the queue and the pages without telling how many jobs there are.
+        id = f"job_{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
+        needs = Needs.of(options)
+        row = {
+            **request.model_dump(include={"kind", "model_id", "dataset_id", "priority"}),
+            **dict.fromkeys(("progress", "attempts", "losses", "events"), 0),
+            "id": id,
+            "project": project,
+            "state": "queued",
+            "message": "",
+            "model_name": model_name,
+            "baseline_id": baseline_id,
+            "options": options.model_dump_json(exclude_unset=True),
+            "labels": json.dumps(request.labels),
+            "needs": needs.model_dump_json(),
+            "likeness": _likeness(project, request, options),
+            "submitted_by": actor,
+        }
+        connection.execute(jobs.insert().values(created_at=Now()), row)
+        owner = {"job_id": id, "project": project}
+        if request.labels:
+            labels = [{**owner, "name": name, "value": value} for name, value in request.labels.items()]
+            connection.execute(job_labels.insert(), labels)
+        if request.webhook is not None:
+            fresh = {"state": "waiting", "attempts": 0, "detail": ""}
+            connection.execute(webhook_deliveries.insert(), owner | fresh | request.webhook.model_dump())
+
+        lack = needs.lack(live_workers(connection))
+        waiting = {"waiting_for": lack, "waiting_since": Now()} if lack else {}
+        message = waiting_message(lack, self.settings) if lack else "Queued."
+        queued = self.history.record(connection, jobs.c.id == id, "state", message, **waiting)
+        assert queued is not None
+        return read_job(queued)
+
+    def _check_quotas(self, connection: sa.Connection, project: str) -> None:
+        self.projects.check_total(self.projects.charge(connection, project, 0))
+        if count_jobs(connection, project, "queued") >= self.settings.max_queued_jobs:
+            raise QueueFullError(
+                f"The project has {self.settings.max_queued_jobs} jobs waiting, which is its limit "
+                "(SEAMLINE_MAX_QUEUED_JOBS). Submit again when some have started, or cancel some."
+            )
+
+
+def _likeness(project: str, request: JobRequest, options: Options) -> str | None:
+    """Equal for jobs that would give one result on one worker. None: reuse nothing."""
+    if not options.cache:
+        return None
+    spelled_out = options.model_dump(mode="json") | {"backend": options.backends}
+    return digest(project, request.model_id, request.dataset_id, spelled_out)
+
+
+def _earlier(connection: sa.Connection, project: str, key: str, request_sha256: str) -> Job | None:
+    keys = idempotency_keys.c
+    query = sa.select(jobs, keys.request_sha256).join(idempotency_keys)
+    row = connection.execute(query.where(keys.project == project, keys.key == key)).first()
+    if row is not None and row.request_sha256 != request_sha256:
+        raise ConflictError(
+            f"This Idempotency-Key was used for a different request (job {row.id}). Use a new one."
+        )
+    return None if row is None else read_job(row)
+
+
+def _check_baseline(connection: sa.Connection, project: str, id: str) -> None:
+    report = sa.exists().where(artifacts.c.job_id == jobs.c.id, artifacts.c.name == "report.json")
+    query = sa.select(jobs.c.id).where(jobs.c.id == id, jobs.c.project == project, report)
+    if connection.scalar(query.with_for_update(read=True)) is None:
+        raise InvalidOptionsError(
+            f"gates.no_regression_against: there is no job '{id[:80]}' with a report. Name an ended job's id."
+        )
