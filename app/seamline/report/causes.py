@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 
 from seamline.report.wording import listing
@@ -40,9 +40,15 @@ class Cause:
         """A plugin's own reason has no remedy on file, so its explanation stands in."""
         return REMEDIES.get(self.reason, self.fallbacks[0].detail)
 
+    def by_operator(self) -> list[list[Fallback]]:
+        groups = defaultdict(list)
+        for fallback in self.fallbacks:
+            groups[fallback.op_type].append(fallback)
+        return list(groups.values())
+
     def operators(self, shown: int = 4) -> str:
-        counts = Counter(fallback.op_type for fallback in self.fallbacks).most_common()
-        return listing([op if number == 1 else f"{op} ({number:,})" for op, number in counts], shown)
+        groups = [(alike[0].op_type, len(alike)) for alike in self.by_operator()]
+        return listing([op if number == 1 else f"{op} ({number:,})" for op, number in groups], shown)
 
 
 def causes(report: Report) -> list[Cause]:

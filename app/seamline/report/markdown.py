@@ -12,7 +12,7 @@ from seamline.schema.report import Report
 
 _ROWS = 12
 _MARKS = {"good": "✅", "warn": "⚠️", "bad": "❌"}
-_SYNTAX = re.compile(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?=\s)")
+_SYNTAX = re.compile(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])|^[-+=#]")
 # Forges link mentions, issue numbers, emoji and addresses whatever is escaped; a word joiner stops that.
 _LINK_STARTS = re.compile(r"[@#!]|:(?=[\w/])|\bwww(?=\.)", re.IGNORECASE)
 
@@ -44,7 +44,7 @@ def render_markdown(report: Report) -> str:
 
 def _text(text: str) -> str:
     unlinked = _LINK_STARTS.sub("\\g<0>\u2060", wording.clip(wording.printable(text.strip()), 600))
-    return re.sub("^#", r"\\#", _SYNTAX.sub(r"\\\g<0>", unlinked))
+    return re.sub(r"^(\d+)([.)])", r"\1\\\2", _SYNTAX.sub(r"\\\g<0>", unlinked))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

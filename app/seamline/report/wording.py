@@ -5,8 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from seamline.schema.tensor import Bounds
-
 # Control characters drive terminals and are illegal in XML; direction marks reorder the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -61,11 +59,6 @@ def magnitude(value: float | None) -> str:
 
 def shape(dims: Iterable[int | str | None] | None) -> str:
     return "[…]" if dims is None else f"[{', '.join('?' if dim is None else str(dim) for dim in dims)}]"
-
-
-def extent(bounds: Bounds) -> str:
-    """Like '[1..8, 4]'."""
-    return shape(a if a == b else f"{a}..{b}" for a, b in zip(bounds.min, bounds.max, strict=True))
 
 
 def _scaled(number: float, step: int, units: Sequence[str]) -> str:

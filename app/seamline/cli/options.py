@@ -1,0 +1,67 @@
+"""A job's options: those of its file, with the flags laid over them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from seamline.cli.flags import Flags
+from seamline.cli.options_file import parse_yaml
+from seamline.cli.ranges import dim_ranges, shape_ranges, trtexec_ranges
+from seamline.errors import InvalidOptionsError
+from seamline.schema.options import Gates, Options
+
+_COMMA_SEPARATED = {"backend", "targets", "exclude_ops", "exports", "no_fallback_ops"}
+
+
+def combine(from_file: Mapping[str, Any], flags: Flags) -> Options:
+    data = copy.deepcopy(dict(from_file))
+    for path, value in _overrides(flags):
+        section = data
+        for key in path[:-1]:
+            section = section.setdefault(key, {})
+            if not isinstance(section, dict):
+                raise InvalidOptionsError(f"'{'.'.join(path)}' cannot be set, because '{key}' has no keys.")
+        section[path[-1]] = value
+    return Options.parse(data)
+
+
+def _overrides(flags: Flags) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for name, value in asdict(flags).items():
+        if value is None or value == []:
+            continue
+        if name in _COMMA_SEPARATED:
+            value = [word.strip() for entry in value for word in entry.split(",") if word.strip()]
+        if name in Gates.model_fields:
+            yield ("gates", name), value
+        elif name in Options.model_fields:
+            yield (name,), value[0] if name == "backend" and len(value) == 1 else value
+
+    precisions = {"fp16": flags.fp16, "bf16": flags.bf16, (flags.precision or "").lower(): flags.precision}
+    asked = [precision for precision, given in precisions.items() if given]
+    if len(asked) > 1:
+        raise InvalidOptionsError(f"The flags ask for both {asked[0]} and {asked[1]}. Choose one.")
+    if asked:
+        yield ("precision",), asked[0]
+
+    trtexec = {"min": flags.min_shapes or (), "opt": flags.opt_shapes or (), "max": flags.max_shapes or ()}
+    sections: dict[str, Mapping[str, Any]] = {
+        "shapes": trtexec_ranges(trtexec) | shape_ranges("--shape", flags.shape or ()),
+        "dims": dim_ranges("--dim", flags.dim or ()),
+        "values": shape_ranges("--value", flags.value or ()),
+    }
+    for section, ranges in sections.items():
+        yield from (((section, name), bounds) for name, bounds in ranges.items())
+    yield from map(_setting, flags.settings or ())
+
+
+def _setting(entry: str) -> tuple[tuple[str, ...], Any]:
+    key, equals, text = entry.partition("=")
+    try:
+        if not key or not equals:
+            raise ValueError("write it like repair_budget.builds=50")
+        return tuple(key.strip().split(".")), parse_yaml(text)
+    except ValueError as error:
+        raise InvalidOptionsError(f"--set cannot read '{entry}': {error}.") from None
