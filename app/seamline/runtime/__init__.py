@@ -1,1 +1,19 @@
-"""Loading and running a bundle."""
+"""Loading and running a bundle: `seamline.runtime.load("bundle.zip").run(feeds)`."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from seamline.runtime.loading import load
+    from seamline.runtime.session import OutOfProfileWarning, Session
+
+__all__ = ["OutOfProfileWarning", "Session", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # The service imports `runtime.device`, and must not load ONNX Runtime with it.
+    if name not in __all__:
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"{__name__}.{'loading' if name == 'load' else 'session'}"), name)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from seamline.backends.tensorrt.editions import EDITIONS
 from seamline.errors import BackendUnavailableError
 
 MODULES = {"tensorrt-rtx": "tensorrt_rtx", "tensorrt": "tensorrt"}
@@ -45,8 +46,9 @@ class Library:
     """TensorRT's module and its logger. TensorRT keeps the first logger that it is given for good."""
 
     def __init__(self, backend: str) -> None:
+        self.edition = EDITIONS[backend]
         try:
-            self.trt: Any = importlib.import_module(MODULES[backend])
+            self.trt: Any = importlib.import_module(self.edition.module)
         except (ImportError, OSError) as error:
             raise BackendUnavailableError(
                 f"The backend '{backend}' cannot load its library ({error}). Run `pip install {backend}`."

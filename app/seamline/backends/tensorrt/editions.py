@@ -10,31 +10,32 @@ from importlib import metadata
 from seamline.backends.tensorrt.options import BuilderOptions, StandardOptions
 from seamline.errors import InvalidOptionsError
 from seamline.runtime.device import capability_number, find_device
-from seamline.runtime.library import MODULES
 from seamline.schema.device import Device
 from seamline.schema.manifest import Toolchain
 
 _OLDEST_CAPABILITY = 75
-_OLDEST_COMPATIBLE = "sm80"
+OLDEST_COMPATIBLE = "sm80"
 
 
 @dataclass(frozen=True)
 class Edition:
     name: str
     title: str
+    module: str
     options_model: type[BuilderOptions]
     # It times kernels on the GPU present: it needs one, builds for it alone, and gains from a timing cache.
     needs_gpu: bool
+    # It compiles kernels while it runs, so only it knows when to capture a CUDA graph.
+    captures_itself: bool
     # One engine can serve any of these at once, and by default serves the portable ones.
     listed_targets: tuple[str, ...] = ()
     portable_targets: tuple[str, ...] = ()
 
     def version(self) -> str | None:
         """The installed version, or None."""
-        module = MODULES[self.name]
         for suffix in ("_cu13_bindings", "_cu12_bindings", ""):
             with contextlib.suppress(metadata.PackageNotFoundError):
-                return metadata.version(module + suffix)
+                return metadata.version(self.module + suffix)
         return None
 
     def check_targets(self, targets: Sequence[str]) -> None:
@@ -63,7 +64,7 @@ class Edition:
             library += " and later releases of its major version"
         gpus = f"compute capability {', '.join(capabilities)}" if capabilities else "the GPU that builds them"
         if standard.hardware_compatible:
-            gpus = f"compute capability {_OLDEST_COMPATIBLE} and later"
+            gpus = f"compute capability {OLDEST_COMPATIBLE} and later"
         return Toolchain(
             backend=self.name,
             version=version,
@@ -78,10 +79,19 @@ class Edition:
 RTX = Edition(
     name="tensorrt-rtx",
     title="TensorRT-RTX",
+    module="tensorrt_rtx",
     options_model=BuilderOptions,
     needs_gpu=False,
+    captures_itself=True,
     listed_targets=("sm75", "sm80", "sm86", "sm89", "sm120", "sm121"),
     portable_targets=("sm80", "sm86", "sm89", "sm120", "sm121"),
 )
-STANDARD = Edition(name="tensorrt", title="TensorRT", options_model=StandardOptions, needs_gpu=True)
+STANDARD = Edition(
+    name="tensorrt",
+    title="TensorRT",
+    module="tensorrt",
+    options_model=StandardOptions,
+    needs_gpu=True,
+    captures_itself=False,
+)
 EDITIONS = {edition.name: edition for edition in (RTX, STANDARD)}

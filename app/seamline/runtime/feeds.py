@@ -1,0 +1,133 @@
+"""Checking what a caller feeds a model, and reading and writing it as .npz."""
+
+from __future__ import annotations
+
+import functools
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (teaches NumPy names like 'bfloat16')
+import numpy as np
+
+from seamline.errors import InputError, choices
+from seamline.schema.tensor import Tensor
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any] | None:
+    """None for sequences, optionals and whatever else is no array."""
+    try:
+        return np.dtype(object if name == "string" else name)
+    except (TypeError, ValueError, SyntaxError):
+        return None
+
+
+def conform(inputs: Sequence[Tensor], feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """`feeds` in the types that the model declares. The caller's arrays are not changed."""
+    result = {}
+    for tensor in inputs:
+        if tensor.name in feeds:
+            result[tensor.name] = _conform(tensor, feeds[tensor.name])
+        elif tensor.dtype.startswith("optional"):
+            result[tensor.name] = None
+    if len(result) < len(inputs) or not feeds.keys() <= result.keys():
+        for name in feeds:
+            if name not in result:
+                raise InputError(
+                    f"The model has no input '{name}'. {choices(name, (t.name for t in inputs))}"
+                )
+        missing = ", ".join(f"'{tensor.name}'" for tensor in inputs if tensor.name not in result)
+        raise InputError(f"The model also needs {missing}.")
+    return result
+
+
+def _conform(tensor: Tensor, value: Any) -> Any:
+    dtype = numpy_dtype(tensor.dtype)
+    if dtype is None:
+        return value
+    try:
+        array = np.asarray(value, order="C")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Input '{tensor.name}' is no array: {error}") from None
+    if array.dtype != dtype:
+        array = _cast(tensor, array, dtype)
+    if tensor.shape is not None and tensor.shape != array.shape and not _fits(tensor.shape, array.shape):
+        declared = ", ".join("?" if extent is None else str(extent) for extent in tensor.shape)
+        raise InputError(
+            f"Input '{tensor.name}' has the shape {list(array.shape)}, and must be [{declared}]."
+        )
+    return array
+
+
+def _fits(declared: Sequence[int | str | None], actual: Sequence[int]) -> bool:
+    return len(declared) == len(actual) and all(
+        extent == size or not isinstance(extent, int) for extent, size in zip(declared, actual, strict=True)
+    )
+
+
+def _cast(tensor: Tensor, array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """Floats may be rounded, since NumPy makes float64 unasked. Nothing else may change a value."""
+    source = array.dtype
+    if dtype.kind == "O":
+        if source.kind in "US" or not array.size:
+            return (np.char.decode(array, errors="replace") if source.kind == "S" else array).astype(object)
+    elif source.type is np.void and source.names is None and source.itemsize == dtype.itemsize:
+        # This is how an .npy file holds bfloat16 and its kin.
+        return array.view(dtype)
+    elif (
+        source.type is not np.void
+        and source.kind not in "OUSMm"
+        and (source.kind != "c" or dtype.kind == "c")
+    ):
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype)
+        if "float" in dtype.name or "complex" in dtype.name:
+            if np.array_equal(np.isfinite(cast), np.isfinite(array)):
+                return cast
+        elif np.array_equal(cast, array):
+            return cast
+    raise InputError(
+        f"Input '{tensor.name}' must be {tensor.dtype}, which cannot hold these {source} values."
+    )
+
+
+def read_arrays(path: Path) -> dict[str, Any]:
+    """The arrays of an .npz file by name. Nothing is unpickled."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [name for name in archive.namelist() if name.endswith(".npy")]
+            return {
+                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name)) for name in members
+            }
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} cannot be read as an .npz file with an array per input: {error}.") from None
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Like `numpy.savez`, which takes the names 'file' and 'allow_pickle' for its own.
+
+    The items of a sequence are saved as NAME/0, NAME/1 and so on.
+    """
+    flat: dict[str, Any] = {}
+    for name, value in arrays.items():
+        if isinstance(value, list):
+            flat |= {f"{name}/{index}": item for index, item in enumerate(value)}
+        elif value is not None:
+            flat[name] = value
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, value in flat.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, _storable(value), allow_pickle=False)
+
+
+def _storable(value: Any) -> np.ndarray[Any, Any]:
+    if isinstance(value, dict):
+        # A classifier's map from labels to scores.
+        return np.rec.fromarrays([list(value), list(value.values())], names="key,value")  # type: ignore[call-overload, no-any-return]
+    array = np.asarray(value)
+    if array.dtype.kind == "O":
+        return array.astype(str)
+    return array.view(f"V{array.itemsize}") if array.dtype.isbuiltin == 2 else array
