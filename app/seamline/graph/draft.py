@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -47,8 +47,10 @@ class Replacement:
 class Draft:
     """Collects new nodes, which are valid at the model's own opset."""
 
-    def __init__(self, opset: int) -> None:
+    def __init__(self, opset: int, onward: Iterator[ir.Node]) -> None:
         self.opset = opset
+        self.onward = onward
+        """The graph's nodes in order, from the one that the rule was called on."""
         self.nodes: list[ir.Node] = []
         self.constants: list[ir.Value] = []
         self.replacements: list[Replacement] = []

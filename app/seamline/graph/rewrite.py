@@ -45,22 +45,24 @@ def apply_rules(model: ir.Model, rules: Sequence[Rule], only: Collection[str] | 
     allowed = None if only is None else frozenset(only)
     editor = _Editor(model.graph)
     applied = []
-    for node in list(model.graph):
+    nodes = list(model.graph) if "" in model.opset_imports else []
+    for index, node in enumerate(nodes):
         if node in editor.removed or (allowed is not None and node.name not in allowed):
             continue
         op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
         for rule in rules:
-            if (rule.ops is None or op in rule.ops) and (draft := _try(rule, node, model, allowed)):
+            if rule.ops is not None and op not in rule.ops:
+                continue
+            onward = (nodes[at] for at in range(index, len(nodes)) if nodes[at] not in editor.removed)
+            draft = Draft(model.opset_imports[""], onward)
+            if _matches(rule, node, draft, allowed):
                 applied.append(editor.commit(rule, draft))
                 break
     editor.finish()
     return applied
 
 
-def _try(rule: Rule, node: ir.Node, model: ir.Model, allowed: frozenset[str] | None) -> Draft | None:
-    if "" not in model.opset_imports:
-        return None
-    draft = Draft(model.opset_imports[""])
+def _matches(rule: Rule, node: ir.Node, draft: Draft, allowed: frozenset[str] | None) -> bool:
     try:
         rule.rewrite(node, draft)
         require(draft.replacements)
@@ -69,8 +71,8 @@ def _try(rule: Rule, node: ir.Node, model: ir.Model, allowed: frozenset[str] | N
     except NoMatchError:
         for drafted in draft.nodes:
             _detach(drafted)
-        return None
-    return draft
+        return False
+    return True
 
 
 def _detach(node: ir.Node) -> None:
@@ -111,7 +113,7 @@ class _Editor:
         return Applied(rule, _names(replaced), _names(added))
 
     def finish(self) -> None:
-        self._graph.remove(self.removed)
+        self._graph.remove([node for node in self.removed if node.graph is not None])
 
     def _name(self, draft: Draft, stem: str) -> None:
         for node in draft.nodes:

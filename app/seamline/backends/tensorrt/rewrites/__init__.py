@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from seamline.backends.tensorrt.rewrites.lift_1d import LIFT_1D
+from seamline.backends.tensorrt.rewrites.masks.rule import MASKED_ROWS
+from seamline.backends.tensorrt.rewrites.resize import LIFT_RESIZE, RESIZE_ALL_AXES
 from seamline.graph.rewrite import Rule
 
 # Where two rules match a node, the earlier one wins.
-RULES: tuple[Rule, ...] = (LIFT_1D,)
+RULES: tuple[Rule, ...] = (MASKED_ROWS, LIFT_1D, LIFT_RESIZE, RESIZE_ALL_AXES)
