@@ -1,0 +1,77 @@
+"""Reading a model from a file as people have them. See docs/models.md for what is accepted."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from seamline.errors import InvalidModelError
+from seamline.graph.collector import collector_paused
+from seamline.graph.mapped import MappedTensor
+from seamline.graph.reading import archive, operators, versions, wire
+from seamline.graph.reading.outline import outline
+from seamline.graph.reading.structure import Structure
+from seamline.graph.reading.weights import Weights
+from seamline.schema.config import PipelineConfig
+
+
+def load(path: Path, workspace: Path, config: PipelineConfig, *, neighbours: bool = False) -> ir.Model:
+    """The uploaded model: checked, sorted, each node named, and no weight among its inputs.
+
+    Large weights stay in `path` or in `workspace`, so both must outlive the model. With `neighbours`,
+    `path` may be a folder, and external data may lie beside it. An upload must never have that.
+    """
+    source = archive.open_source(path, workspace, config, neighbours=neighbours)
+    with collector_paused():
+        proto, inline_data = wire.parse(source.model, config)
+        opsets = versions.settle_opsets(proto, outline(proto, config))
+        weights = Weights(source.beside, config)
+        Structure(proto, opsets, weights).settle(inline_data)
+        proto.ir_version = versions.loadable_ir_version(proto)
+        operators.check_types(proto)
+        model = _to_ir(proto)
+        if weights.mapped:
+            _attach(model, weights.mapped)
+    return model
+
+
+def _to_ir(proto: onnx.ModelProto) -> ir.Model:
+    try:
+        return ir.from_proto(proto)
+    except (ir.serde.SerdeError, ValueError, TypeError) as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise InvalidModelError(f"The model cannot be read: {str(cause)[:300]}. Export it again.") from None
+
+
+def _attach(model: ir.Model, mapped: Sequence[MappedTensor]) -> None:
+    """Put each mapped tensor in the place of the placeholder that holds its index."""
+
+    def real(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        return mapped[int(str(tensor.location))] if isinstance(tensor, ir.ExternalTensor) else tensor
+
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    holders = [function.attributes for function in model.functions.values()]
+    while graphs or holders:
+        if graphs:
+            graph = graphs.pop()
+            for value in graph.initializers.values():
+                value.const_value = real(value.const_value) if value.const_value else None
+            holders += [node.attributes for node in graph if node.attributes]
+            continue
+        attributes = holders.pop()
+        for name, attribute in list(attributes.items()):
+            if attribute.value is None:
+                continue
+            if attribute.type == ir.AttributeType.TENSOR:
+                attributes[name] = ir.AttrTensor(name, real(attribute.value))
+            elif attribute.type == ir.AttributeType.TENSORS:
+                attributes[name] = ir.AttrTensors(name, [real(tensor) for tensor in attribute.value])
+            elif attribute.type == ir.AttributeType.GRAPH:
+                graphs.append(attribute.value)
+            elif attribute.type == ir.AttributeType.GRAPHS:
+                graphs += attribute.value

@@ -1,0 +1,157 @@
+"""Parsing a model file while leaving its large weights where they lie.
+
+Protobuf would copy every weight into memory. So the outer two levels of the file are walked here, and
+protobuf gets everything except the data of the main graph's large initializers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from seamline.errors import InvalidModelError, LimitError
+from seamline.graph.mapped import Region
+from seamline.graph.reading import sniff
+from seamline.schema.config import PipelineConfig
+
+MAPPED_FROM = 4096
+"""Smaller tensors are simply read."""
+
+_IR_VERSION, _GRAPH, _OPSET = 1, 7, 8  # ModelProto
+_NODE, _INITIALIZER = 1, 5  # GraphProto
+_FLOAT_DATA, _RAW_DATA = 4, 9  # TensorProto
+_VARINT, _SIZED = 0, 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
+_MAX_MODEL_FIELDS = 1_000_000
+_MAX_TENSOR_FIELDS = 64
+
+
+class _CutOffError(DecodeError):  # type: ignore[misc]
+    pass
+
+
+def _varint(data: memoryview, at: int, end: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        if at >= end:
+            raise _CutOffError
+        byte = data[at]
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+    raise DecodeError
+
+
+def _fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int, int, int]]:
+    """Each field's number and wire type, where it starts, where its payload starts, and where it ends."""
+    while at < end:
+        start = at
+        tag, body = _varint(data, at, end)
+        kind = tag & 7
+        if kind == _SIZED:
+            size, body = _varint(data, body, end)
+            at = body + size
+        elif kind == _VARINT:
+            _, at = _varint(data, body, end)
+        elif kind in _FIXED_WIDTHS:
+            at = body + _FIXED_WIDTHS[kind]
+        else:
+            raise DecodeError
+        if tag < 8:
+            raise DecodeError
+        if at > end:
+            raise _CutOffError
+        yield tag >> 3, kind, start, body, at
+
+
+def looks_like_model(region: Region) -> bool:
+    wanted = {(_IR_VERSION, _VARINT), (_GRAPH, _SIZED), (_OPSET, _SIZED)}
+    try:
+        fields = zip(range(32), _fields(region.view(), 0, region.size), strict=False)
+        return wanted <= {field[:2] for _, field in fields}
+    except DecodeError:
+        return False
+
+
+def parse(region: Region, config: PipelineConfig) -> tuple[onnx.ModelProto, dict[int, Region]]:
+    """The model, and the data that was left out of it, by the initializer's position."""
+    head = region.head(sniff.HEAD_BYTES)
+    starts_right = head[:1] == b"\x08"
+    try:
+        model, data = _parse(region, config)
+        if model.HasField("graph") and model.ir_version > 0:
+            return model, data
+        cut_off = starts_right and 0 < model.ir_version < 100
+    except DecodeError as error:
+        cut_off = starts_right and isinstance(error, _CutOffError)
+    if not starts_right and (words := sniff.stranger(head)):
+        raise InvalidModelError(f"The file is not an ONNX model: it is {words}.")
+    if cut_off:
+        raise InvalidModelError(
+            f"The model is cut off: the file ends early, after {region.size:,} bytes. "
+            "Download, copy or export it again."
+        )
+    raise InvalidModelError(
+        "The file is not an ONNX model, or it is damaged or nested too deeply to be parsed. "
+        "Send an .onnx file, or a zip, tar or tar.gz that holds one with its weights."
+    )
+
+
+def too_many_nodes(config: PipelineConfig) -> LimitError:
+    return LimitError(
+        f"The model has more than {config.max_nodes:,} nodes, counting nested graphs and each call of a "
+        "function. Split it, or have the service's operator raise SEAMLINE_MAX_NODES."
+    )
+
+
+def _parse(region: Region, config: PipelineConfig) -> tuple[onnx.ModelProto, dict[int, Region]]:
+    data = region.view()
+    model = onnx.ModelProto()
+    left: dict[int, Region] = {}
+    pending = 0
+    for count, (number, kind, start, body, end) in enumerate(_fields(data, 0, len(data))):
+        if count > _MAX_MODEL_FIELDS:
+            raise DecodeError
+        if (number, kind) == (_GRAPH, _SIZED):
+            model.MergeFromString(data[pending:start])
+            _parse_graph(model.graph, region.part(body, end - body), left, config)
+            pending = end
+    model.MergeFromString(data[pending:])
+    return model, left
+
+
+def _parse_graph(
+    graph: onnx.GraphProto, region: Region, left: dict[int, Region], config: PipelineConfig
+) -> None:
+    data = region.view()
+    pending, nodes = 0, len(graph.node)
+    graph.SetInParent()
+    for number, kind, start, body, end in _fields(data, 0, len(data)):
+        if number == _NODE:
+            nodes += 1
+            if nodes > config.max_nodes:
+                raise too_many_nodes(config)
+        elif (number, kind) == (_INITIALIZER, _SIZED) and end - body > MAPPED_FROM:
+            graph.MergeFromString(data[pending:start])
+            pending = end
+            if weights := _parse_tensor(graph.initializer.add(), region.part(body, end - body)):
+                left[len(graph.initializer) - 1] = weights
+    graph.MergeFromString(data[pending:])
+
+
+def _parse_tensor(tensor: onnx.TensorProto, region: Region) -> Region | None:
+    data = region.view()
+    fields = list(zip(range(_MAX_TENSOR_FIELDS), _fields(data, 0, len(data)), strict=False))
+    payloads = [field for _, field in fields if field[0] in (_RAW_DATA, _FLOAT_DATA)]
+    if len(fields) < _MAX_TENSOR_FIELDS and len(payloads) == 1 and payloads[0][1] == _SIZED:
+        number, _, start, body, end = payloads[0]
+        tensor.MergeFromString(bytes(data[:start]) + bytes(data[end:]))
+        # Packed floats are laid out exactly as raw data is.
+        is_raw = number == _RAW_DATA or tensor.data_type == onnx.TensorProto.FLOAT
+        if is_raw and tensor.data_location != onnx.TensorProto.EXTERNAL:
+            return region.part(body, end - body)
+    tensor.ParseFromString(data)
+    return None

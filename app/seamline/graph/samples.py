@@ -1,0 +1,108 @@
+"""Reading the user's sample inputs, and converting them to the model's types where nothing is lost."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from seamline.errors import InvalidDatasetError
+from seamline.graph.reading import npz
+from seamline.graph.sample_check import check_samples, element_type
+from seamline.graph.types import DTYPES
+from seamline.schema.config import PipelineConfig
+from seamline.schema.description import DatasetDescription, SampleDescription
+from seamline.schema.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str
+    arrays: dict[str, np.ndarray]
+    """In the order and the types of the model's inputs. Text is an object array of `str`."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    samples: tuple[Sample, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def describe_samples(path: Path, config: PipelineConfig) -> DatasetDescription:
+    """Checks every byte, and keeps none."""
+
+    def checked(array: npz.StoredArray) -> npz.StoredArray:
+        array.skip()
+        return array
+
+    return _describe(npz.walk(path, config, checked))
+
+
+def read_samples(path: Path, inputs: Sequence[Tensor], config: PipelineConfig) -> Samples:
+    stored = npz.walk(path, config, npz.StoredArray.read)
+    check_samples(_describe(stored), inputs)
+    samples = []
+    notes: dict[str, None] = {}
+    for name, given in stored.items():
+        arrays = {}
+        for tensor in (tensor for tensor in inputs if tensor.name in given):
+            array = given.pop(tensor.name)
+            found, wanted = _dtype_name(array.dtype), element_type(tensor.dtype)
+            try:
+                arrays[tensor.name] = _convert(array, wanted)
+            except ValueError as error:
+                raise InvalidDatasetError(
+                    f"In the sample '{name}', the array '{tensor.name}' is {found} and cannot become the "
+                    f"model's {wanted}: {error}. Save it as {wanted}."
+                ) from None
+            if found != wanted:
+                notes[f"The samples' '{tensor.name}' was converted from {found} to {wanted}."] = None
+        samples.append(Sample(name, arrays))
+    return Samples(tuple(samples), tuple(notes))
+
+
+def _dtype_name(dtype: np.dtype) -> str:
+    return "string" if dtype.kind in "SU" else dtype.name
+
+
+def _describe(samples: Mapping[str, Mapping[str, np.ndarray | npz.StoredArray]]) -> DatasetDescription:
+    return DatasetDescription(
+        samples=tuple(
+            SampleDescription(
+                name=sample,
+                arrays=tuple(
+                    Tensor(name=name, dtype=_dtype_name(array.dtype), shape=array.shape)
+                    for name, array in arrays.items()
+                ),
+            )
+            for sample, arrays in samples.items()
+        )
+    )
+
+
+def _convert(array: np.ndarray, wanted: str) -> np.ndarray:
+    if wanted == "string":
+        return _text(array)
+    dtype = DTYPES[wanted].numpy()
+    if array.dtype == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+        if array.dtype.kind in "fc":
+            # Rounding is what the user's own inference would do. Overflow is not.
+            lost = np.isfinite(array) & ~np.isfinite(converted)
+        else:
+            lost = (converted.astype(array.dtype) != array) | ((converted.astype(float) < 0) != (array < 0))
+    if np.any(lost):
+        raise ValueError(f"the value {array[lost].flat[0]} does not fit")
+    return converted
+
+
+def _text(array: np.ndarray) -> np.ndarray:
+    # NumPy does not check the code points of a stored string, and Python trusts them.
+    if array.dtype.kind == "U" and array.size and array.reshape(-1).view(np.uint32).max() > 0x10FFFF:
+        raise ValueError("it is not Unicode text")
+    texts = [(text if isinstance(text, bytes) else text.encode()).decode() for text in array.ravel().tolist()]
+    return np.array(texts, object).reshape(array.shape)

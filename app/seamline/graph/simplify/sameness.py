@@ -1,0 +1,64 @@
+"""When two nodes are sure to give the same result."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import onnx_ir as ir
+
+from seamline.graph.edges import bodies, is_random
+from seamline.graph.simplify.constants import constant_of
+
+SMALL_BYTES = 1024
+
+# Pure, but where they stand tells a backend which arithmetic to do in integers.
+_QUANTISING = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
+
+
+def is_pure(node: ir.Node) -> bool:
+    """Whether the node may be folded or merged. An operator from another domain may hold state."""
+    if node.domain or node.op_type in _QUANTISING or bodies(node):
+        return False
+    return not is_random(node)
+
+
+def tensor_key(tensor: ir.TensorProtocol) -> Hashable:
+    if tensor.dtype == ir.DataType.STRING or tensor.nbytes > SMALL_BYTES:
+        return id(tensor)
+    return tensor.dtype, tensor.shape.numpy(), tensor.tobytes()
+
+
+def attributes_key(node: ir.Node) -> Hashable:
+    """`repr` tells 0.0 from -0.0, which compare equal."""
+    if not node.attributes:
+        return ()
+    return tuple(
+        (name, tensor_key(item.value) if item.type == ir.AttributeType.TENSOR else repr(item.value))
+        for name, item in sorted(node.attributes.items())
+    )
+
+
+class Twins:
+    """Finds, within one graph, an earlier node that computes the same."""
+
+    def __init__(self) -> None:
+        self._first: dict[Hashable, ir.Node] = {}
+        self._constants: dict[ir.Value | None, Hashable] = {}
+
+    def earlier(self, node: ir.Node) -> ir.Node | None:
+        if not is_pure(node) or any(
+            item.type == ir.AttributeType.TENSORS for item in node.attributes.values()
+        ):
+            return None
+        outputs = tuple(bool(value.name) for value in node.outputs)
+        key = (node.op_type, attributes_key(node), outputs, *map(self._input_key, node.inputs))
+        first = self._first.setdefault(key, node)
+        return None if first is node else first
+
+    def _input_key(self, value: ir.Value | None) -> Hashable:
+        tensor = constant_of(value)
+        if tensor is None:
+            return value
+        if value not in self._constants:
+            self._constants[value] = tensor_key(tensor)
+        return self._constants[value]
