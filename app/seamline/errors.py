@@ -171,6 +171,28 @@ class QueueFullError(SeamlineError):
     code = "queue_full"
 
 
+class UnauthenticatedError(SeamlineError):
+    """A request brought no key or token, or one that is not valid."""
+
+    code = "unauthenticated"
+
+
+class ForbiddenError(SeamlineError):
+    """The caller may not do this."""
+
+    code = "forbidden"
+
+
+class RateLimitError(SeamlineError):
+    """A project sends more requests than it may."""
+
+    code = "rate_limited"
+
+    def __init__(self, detail: str, retry_after: int = 1) -> None:
+        super().__init__(detail)
+        self.retry_after = retry_after
+
+
 class UnavailableError(SeamlineError):
     """The database or the blob store does not answer. Trying again may help."""
 

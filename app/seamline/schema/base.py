@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -38,8 +38,12 @@ def absent(description: str | None = None) -> Any:
 
 def explain(error: ValidationError) -> str:
     """A validation error as plain sentences, each led by the path of its field."""
+    return explain_each(error.errors(include_url=False))
+
+
+def explain_each(found: Sequence[Mapping[str, Any]]) -> str:
     problems = []
-    for problem in error.errors(include_url=False)[:10]:
+    for problem in found[:10]:
         path = ".".join(str(part) for part in problem["loc"])
         message = problem["msg"].removeprefix("Value error, ").rstrip(".")
         problems.append(f"{path}: {message}." if path else f"{message[:1].upper()}{message[1:]}.")

@@ -5,10 +5,17 @@ from __future__ import annotations
 from typing import Self
 
 from seamline.errors import InputError
+from seamline.store.audit import Audit
 from seamline.store.blobs import Blobs
+from seamline.store.builds import Builds
+from seamline.store.cache import Cache
+from seamline.store.queue import Queue
+from seamline.store.results import Results
+from seamline.store.webhooks import Deliveries
 from seamline.store.database import Database
 from seamline.store.history import History
 from seamline.store.jobs import Jobs
+from seamline.store.keys import Keys
 from seamline.store.metrics import Metrics
 from seamline.store.migrate import check_schema, migrate
 from seamline.store.objects import Objects
@@ -17,6 +24,7 @@ from seamline.store.settings import ServiceSettings
 from seamline.store.signals import Signals
 from seamline.store.sources import Datasets, Models
 from seamline.store.submissions import Submissions
+from seamline.store.uploads import Uploads
 from seamline.store.workers import Workers
 
 
@@ -42,11 +50,16 @@ class Store:
         self.blobs = blobs = Blobs(database, self.objects)
         self.models = Models(database, blobs, projects)
         self.datasets = Datasets(database, blobs, projects)
-        self.history = history = History(self.signals, self.metrics)
+        history = History(self.signals, self.metrics)
         submissions = Submissions(
             settings, database, self.signals, history, projects, self.models, self.datasets
         )
         self.jobs = Jobs(database, blobs, projects, history, submissions)
+        self.queue = Queue(settings, database, self.signals, history, self.metrics, self.workers)
+        self.results = Results(database, history, projects)
+        self.builds = Builds(database, self.signals)
+        self.cache = Cache(database, blobs)
+        self.deliveries = Deliveries(database)
 
     @classmethod
     def open(cls, settings: ServiceSettings) -> Self:

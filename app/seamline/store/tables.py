@@ -177,14 +177,9 @@ builds = sa.Table(
     _job_id(),
     _text("key", key=True),
     _text("project"),
-    _text("state"),
-    _text("needs"),
-    _text("order"),
-    _text("worker_id", null=True),
-    _integer("losses"),
+    _text("order", null=True),
+    _integer("starts"),
     _text("outcome", null=True),
-    _real("created_at"),
-    sa.Index(None, "state", "created_at"),
 )
 
 # Blobs that a job needs until it ends.
@@ -270,6 +265,9 @@ api_keys = sa.Table(
     _real("revoked_at", null=True),
     sa.UniqueConstraint("secret_sha256"),
 )
+
+# Made on first use, and shared by all API processes.
+signing_secrets = sa.Table("signing_secrets", metadata, _text("purpose", key=True), _text("secret"))
 
 audit = sa.Table(
     "audit",

@@ -22,6 +22,12 @@ def upgrade() -> None:
         sa.UniqueConstraint("secret_sha256", name="uq_api_keys_secret_sha256"),
     )
     op.create_table(
+        "signing_secrets",
+        sa.Column("purpose", sa.Text(), nullable=False),
+        sa.Column("secret", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("purpose", name="pk_signing_secrets"),
+    )
+    op.create_table(
         "audit",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
         sa.Column("project", sa.Text(), nullable=False),
@@ -151,17 +157,12 @@ def upgrade() -> None:
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("key", sa.Text(), nullable=False),
         sa.Column("project", sa.Text(), nullable=False),
-        sa.Column("state", sa.Text(), nullable=False),
-        sa.Column("needs", sa.Text(), nullable=False),
-        sa.Column("order", sa.Text(), nullable=False),
-        sa.Column("worker_id", sa.Text(), nullable=True),
-        sa.Column("losses", sa.BigInteger(), nullable=False),
+        sa.Column("order", sa.Text(), nullable=True),
+        sa.Column("starts", sa.BigInteger(), nullable=False),
         sa.Column("outcome", sa.Text(), nullable=True),
-        sa.Column("created_at", sa.Double(), nullable=False),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_builds_jobs", ondelete="CASCADE"),
         sa.PrimaryKeyConstraint("job_id", "key", name="pk_builds"),
     )
-    op.create_index("ix_builds_state_created_at", "builds", ["state", "created_at"], unique=False)
     op.create_table(
         "cache_entries",
         sa.Column("project", sa.Text(), nullable=False),

@@ -1,0 +1,39 @@
+"""The record of who did what."""
+
+from __future__ import annotations
+
+import re
+
+import sqlalchemy as sa
+
+from seamline.errors import InputError
+from seamline.schema.access import AuditEntry
+from seamline.schema.job import Page
+from seamline.store.database import Database, Now, moment
+from seamline.store.tables import audit
+
+
+class Audit:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def record(self, project: str, actor: str, action: str, target: str, request_id: str = "") -> None:
+        insert = audit.insert().values(
+            project=project, at=Now(), actor=actor, action=action, target=target, request_id=request_id
+        )
+        with self._database.write() as connection:
+            connection.execute(insert)
+
+    def list(self, project: str, *, limit: int = 50, cursor: str | None = None) -> Page[AuditEntry]:
+        """Newest first."""
+        query = sa.select(audit).where(audit.c.project == project)
+        if cursor:
+            if not re.fullmatch(r"[0-9]{1,18}", cursor):
+                raise InputError("The cursor is not one of ours. Pass a page's next_cursor unchanged.")
+            query = query.where(audit.c.id < int(cursor))
+        with self._database.read() as connection:
+            rows = connection.execute(query.order_by(audit.c.id.desc()).limit(limit + 1)).all()
+        return Page[AuditEntry](
+            items=tuple(AuditEntry(**row._asdict() | {"at": moment(row.at)}) for row in rows[:limit]),
+            next_cursor=str(rows[limit - 1].id) if len(rows) > limit else None,
+        )
