@@ -37,6 +37,17 @@ def constant_of(value: ir.Value | None) -> npt.NDArray[Any] | None:
     return value.const_value.numpy()
 
 
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def operands(node: ir.Node, needed: int, optional: int) -> tuple[list[ir.Value], list[ir.Value | None]]:
+    """The inputs that the operator needs, and those that it may have. A node with more does not match."""
+    require(not any(node.inputs[needed + optional :]))
+    padded = [*node.inputs, *[None] * (needed + optional)]
+    return [known(value) for value in padded[:needed]], padded[needed : needed + optional]
+
+
 @dataclass(frozen=True)
 class Replacement:
     node: ir.Node
@@ -77,15 +88,17 @@ class Draft:
         require(onnx.defs.has(op_type, self.opset))
         schema = onnx.defs.get_schema(op_type, self.opset)
         positions = {formal.name: index for index, formal in enumerate(schema.inputs)}
-        operands, attributes = list(inputs), {}
+        given, attributes = list(inputs), {}
         for name, argument in arguments.items():
             if name in schema.attributes:
                 attributes[name] = argument
                 continue
             position = known(positions.get(name))
-            operands += [None] * (position + 1 - len(operands))
-            operands[position] = self.constant(argument)
-        self.nodes.append(ir.node(op_type, operands, attributes, num_outputs=count))
+            given += [None] * (position + 1 - len(given))
+            given[position] = self.constant(argument)
+        while given and given[-1] is None:
+            given.pop()
+        self.nodes.append(ir.node(op_type, given, attributes, num_outputs=count))
         return self.nodes[-1].outputs
 
     def cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
@@ -113,9 +126,12 @@ class Draft:
         Call it in the graph's order. Outputs that nothing reads may be None or left off.
         """
         padded = (*outputs, *[None] * len(node.outputs))[: len(node.outputs)]
-        results = []
+        results: list[ir.Value | None] = []
         for old, new in zip(node.outputs, padded, strict=True):
-            require(new is not None or not is_read(old))
+            if not is_read(old):
+                results.append(None)
+                continue
+            require(new is not None)
             # The result takes over the old name, so it must be a value that has no name to lose.
             named = new is not None and (new.name or new.producer() is None or new in results)
             results.append(self.op("Identity", new) if named else new)

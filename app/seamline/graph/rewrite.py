@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,6 +28,19 @@ class Rule:
     rewrite: Callable[[ir.Node, Draft], None]
     """Calls `Draft.replace`, or raises `NoMatchError`. It never changes the graph itself."""
 
+    @classmethod
+    def by_operator(
+        cls,
+        name: str,
+        summary: str,
+        trigger: tuple[Trigger, ...],
+        table: Mapping[str, Callable[[ir.Node, Draft], None]],
+    ) -> Rule:
+        """A family of rewrites with a function for each operator."""
+        return cls(
+            name, summary, trigger, tuple(table), lambda node, draft: table[_operator(node)](node, draft)
+        )
+
 
 @dataclass(frozen=True)
 class Applied:
@@ -49,7 +62,7 @@ def apply_rules(model: ir.Model, rules: Sequence[Rule], only: Collection[str] | 
     for index, node in enumerate(nodes):
         if node in editor.removed or (allowed is not None and node.name not in allowed):
             continue
-        op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+        op = _operator(node)
         for rule in rules:
             if rule.ops is not None and op not in rule.ops:
                 continue
@@ -73,6 +86,10 @@ def _matches(rule: Rule, node: ir.Node, draft: Draft, allowed: frozenset[str] | 
             _detach(drafted)
         return False
     return True
+
+
+def _operator(node: ir.Node) -> str:
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
 
 
 def _detach(node: ir.Node) -> None:

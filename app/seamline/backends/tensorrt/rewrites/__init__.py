@@ -2,10 +2,29 @@
 
 from __future__ import annotations
 
+from seamline.backends.tensorrt.rewrites.functions import (
+    EXPAND_ATTENTION,
+    EXPAND_FUNCTION,
+    EXPAND_WINDOWED_ATTENTION,
+)
+from seamline.backends.tensorrt.rewrites.fused import UNFUSE
+from seamline.backends.tensorrt.rewrites.fused_attention import UNFUSE_ATTENTION
 from seamline.backends.tensorrt.rewrites.lift_1d import LIFT_1D
 from seamline.backends.tensorrt.rewrites.masks.rule import MASKED_ROWS
+from seamline.backends.tensorrt.rewrites.norms import UNFUSE_NORM
 from seamline.backends.tensorrt.rewrites.resize import LIFT_RESIZE, RESIZE_ALL_AXES
 from seamline.graph.rewrite import Rule
 
 # Where two rules match a node, the earlier one wins.
-RULES: tuple[Rule, ...] = (MASKED_ROWS, LIFT_1D, LIFT_RESIZE, RESIZE_ALL_AXES)
+RULES: tuple[Rule, ...] = (
+    MASKED_ROWS,
+    LIFT_1D,
+    LIFT_RESIZE,
+    RESIZE_ALL_AXES,
+    UNFUSE,
+    UNFUSE_NORM,
+    UNFUSE_ATTENTION,
+    EXPAND_WINDOWED_ATTENTION,
+    EXPAND_ATTENTION,
+    EXPAND_FUNCTION,
+)

@@ -5,11 +5,9 @@ TensorRT does the same inside, but its builder loses track of the extra axis in 
 
 from __future__ import annotations
 
-from typing import Any
-
 import onnx_ir as ir
 
-from seamline.graph.draft import Draft, known, require
+from seamline.graph.draft import Draft, attributes_of, known, require
 from seamline.graph.rewrite import Rule
 
 _HEIGHT = 2
@@ -18,7 +16,7 @@ _NEUTRAL = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_padding": 0
 
 
 def _lift(node: ir.Node, draft: Draft) -> None:
-    attributes: dict[str, Any] = {name: attribute.value for name, attribute in node.attributes.items()}
+    attributes = attributes_of(node)
     ranks = [len(value.shape) for value in node.inputs[:2] if value is not None and value.shape is not None]
     require(3 in ranks or len(attributes.get("kernel_shape", ())) == 1)
     for name in [name for name in attributes if name in _NEUTRAL]:

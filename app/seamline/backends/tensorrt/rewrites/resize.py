@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
-from seamline.graph.draft import Draft, constant_of, known, require
+from seamline.graph.draft import Draft, attributes_of, constant_of, known, require
 from seamline.graph.rewrite import Rule
 
 
@@ -17,7 +15,7 @@ def _lift(node: ir.Node, draft: Draft) -> None:
     Two leading axes rather than one: ONNX Runtime then runs the same kernel, and rounds the same.
     """
     data = known(node.inputs[0])
-    attributes: dict[str, Any] = {name: attribute.value for name, attribute in node.attributes.items()}
+    attributes = attributes_of(node)
     require(len(known(data.shape)) == 3 and "axes" not in attributes and not attributes.get("antialias"))
     require(attributes.get("mode") != "cubic")
     require(attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize")
@@ -35,7 +33,7 @@ def _lift(node: ir.Node, draft: Draft) -> None:
 
 
 def _all_axes(node: ir.Node, draft: Draft) -> None:
-    attributes: dict[str, Any] = {name: attribute.value for name, attribute in node.attributes.items()}
+    attributes = attributes_of(node)
     data, _, scales = (*node.inputs, None, None)[:3]
     axes, given = known(attributes.pop("axes", None)), known(constant_of(scales))
     require(
