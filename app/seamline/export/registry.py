@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import JsonValue
+from pydantic import BaseModel, JsonValue
 
+from seamline.backends import registry
+from seamline.backends.tensorrt.editions import RTX, STANDARD
+from seamline.backends.tensorrt.options import StandardOptions
 from seamline.errors import InvalidOptionsError
+from seamline.export.triton_config import undescribable
+from seamline.schema.description import ModelDescription
 from seamline.schema.manifest import Manifest
 from seamline.schema.options import Export, Options
+
+# The major version that ONNX Runtime's own builds of its TensorRT provider link.
+_PROVIDER_MAJOR = "10"
+
+Obstacles = Callable[[Options, Mapping[str, BaseModel], ModelDescription | None], Iterator[str]]
 
 
 @dataclass(frozen=True)
@@ -20,36 +30,71 @@ class _Format:
     module: str
     loader: str
     engines_of: tuple[str, ...]
-    needs_engines: bool = False
+    # Given the options, those of each backend that builds engines, and the model if it is known.
+    obstacles: Obstacles
     needs_lifted_scalars: bool = False
 
 
+def _epcontext_obstacles(
+    options: Options, builders: Mapping[str, BaseModel], _: ModelDescription | None
+) -> Iterator[str]:
+    if not builders:
+        yield f"it wraps engines, and '{options.backends[0]}' builds none. Use a TensorRT backend"
+    if getattr(builders.get(RTX.name), "lift_scalars", False):
+        yield "the model's scalars would not fit its engines. Turn lift_scalars off"
+    if RTX.name in builders and options.allow_narrowing:
+        yield "the model's float64 would not fit engines that take float32. Turn allow_narrowing off"
+    if isinstance(own := builders.get(STANDARD.name), StandardOptions):
+        if own.version_compatible:
+            yield "ONNX Runtime does not allow the host code in such engines. Turn version_compatible off"
+        yield from _wrong_major(STANDARD.version())
+
+
+def _wrong_major(version: str | None) -> Iterator[str]:
+    if version is not None and version.partition(".")[0] != _PROVIDER_MAJOR:
+        yield (
+            f"ONNX Runtime's TensorRT provider links TensorRT {_PROVIDER_MAJOR}, and the engines come from "
+            f"{version}. Build with 'tensorrt=={_PROVIDER_MAJOR}.*'"
+        )
+
+
+def _triton_obstacles(
+    options: Options, builders: Mapping[str, BaseModel], model: ModelDescription | None
+) -> Iterator[str]:
+    if builders and options.allow_narrowing:
+        yield "an ensemble cannot pass float64 to an engine that takes float32. Turn allow_narrowing off"
+    if model is None:
+        return
+    if not model.inputs:
+        yield "an ensemble needs an input, and the model has none. Give it one"
+    # A rank that the model leaves open may still be found; the export itself checks that.
+    for tensor in (*model.inputs, *model.outputs):
+        if tensor.dtype != "unknown" and (cause := undescribable(tensor.model_copy(update={"shape": ()}))):
+            yield f"{cause}. Change the model's interface"
+
+
 _FORMATS: dict[Export, _Format] = {
-    "epcontext": _Format("epcontext", "ONNX Runtime", ("tensorrt", "tensorrt-rtx"), needs_engines=True),
-    "triton": _Format("triton", "Triton", ("tensorrt",), needs_lifted_scalars=True),
+    "epcontext": _Format("epcontext", "ONNX Runtime", (STANDARD.name, RTX.name), _epcontext_obstacles),
+    "triton": _Format("triton", "Triton", (STANDARD.name,), _triton_obstacles, needs_lifted_scalars=True),
 }
 
 
-def check_exports(options: Options) -> None:
-    """Refuse an export that could not load. `options.backends` must be filled in, with known names."""
+def check_exports(options: Options, model: ModelDescription | None = None) -> None:
+    """Refuse an export that could not load. `options.backends` must be filled in."""
     if not options.exports:
         return
-    from seamline.backends.registry import available
-
-    backends = available()
-    builders = [name for name in options.backends if backends[name].makes_engines]
+    parsed = registry.backend_options(options)
+    builders = {name: own for name, own in parsed.items() if registry.find(name).makes_engines}
     for export in options.exports:
         form = _FORMATS[export]
-        remedy = f"Use the backend {' or '.join(map(repr, form.engines_of))}, or leave this export out."
         if foreign := [name for name in builders if name not in form.engines_of]:
-            cause = f"{form.loader} cannot load the engines of '{foreign[0]}'"
-        elif len(builders) > 1:
-            cause = f"one {form.loader} process cannot load both {' and '.join(builders)}"
-        elif form.needs_engines and not builders:
-            cause = f"it wraps engines, and {' and '.join(map(repr, options.backends))} builds none"
-        else:
-            continue
-        raise InvalidOptionsError(f"exports: '{export}' would not load: {cause}. {remedy}")
+            served = " or ".join(map(repr, form.engines_of))
+            _refuse(
+                export, [f"{form.loader} cannot load engines of '{foreign[0]}'. Use the backend {served}"]
+            )
+        if len(builders) > 1:
+            _refuse(export, [f"one model cannot hold engines of {' and '.join(builders)}. Use one of them"])
+        _refuse(export, form.obstacles(options, builders, model))
 
 
 def with_export_needs(options: Options) -> Options:
@@ -64,12 +109,23 @@ def with_export_needs(options: Options) -> Options:
 
 def write_export(name: Export, path: Path, manifest: Manifest, files: Mapping[str, Path]) -> None:
     """Write one export of a bundle. `manifest` and `files` are those of `write_bundle`."""
+    for toolchain in manifest.provenance.toolchains:
+        # The API's process may not know which version its workers have.
+        if name == "epcontext" and toolchain.backend == STANDARD.name:
+            _refuse(name, _wrong_major(toolchain.version))
     importlib.import_module(f"seamline.export.{_FORMATS[name].module}").write(path, manifest, files)
+
+
+def _refuse(export: Export, obstacles: Iterable[str]) -> None:
+    for obstacle in obstacles:
+        raise InvalidOptionsError(
+            f"exports: '{export}' would not load: {obstacle}, or leave this export out."
+        )
 
 
 def _with_backend_option(options: Options, backend: str, added: dict[str, JsonValue]) -> Options:
     given = options.backend_options
-    if len(options.backends) > 1 or backend in given:
+    if any(name in given for name in options.backends):
         own = given.get(backend)
         added = {backend: {**(own if isinstance(own, dict) else {}), **added}}
     return options.model_copy(update={"backend_options": {**given, **added}})

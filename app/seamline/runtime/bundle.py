@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import json
 import tempfile
@@ -14,7 +15,7 @@ from typing import IO
 
 from pydantic import ValidationError
 
-from seamline.errors import InvalidBundleError
+from seamline.errors import DiskFullError, InvalidBundleError
 from seamline.schema.base import explain
 from seamline.schema.manifest import FORMAT_VERSION, Manifest
 
@@ -69,6 +70,12 @@ def _unpack(path: Path, folder: Path) -> tuple[Manifest, dict[str, Path]]:
                     _check_hash(manifest, name, source, target)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         raise InvalidBundleError(f"{path} is damaged, or is no bundle.zip: {error}. {_AGAIN}") from None
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskFullError(
+                f"{folder.parent} has no room for the bundle. Set TMPDIR, or unpack it and load the folder."
+            ) from None
+        raise InvalidBundleError(f"{path} cannot be unpacked: {error}.") from None
     return manifest, {name: folder / name for name in manifest.files}
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import mmap
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from seamline.errors import ExecutionError
 from seamline.runtime.feeds import numpy_dtype
-from seamline.runtime.library import DTYPES, Library
+from seamline.runtime.library import DTYPES, load_library
+from seamline.runtime.program import Program
 from seamline.runtime.replay import Launch, ReplayPolicy
 from seamline.runtime.tensors import Buffers, OnDevice, Tensors
 from seamline.schema.manifest import Partition
@@ -38,11 +38,14 @@ class _Port:
 
 
 class Engine:
-    def __init__(self, library: Library, buffers: Buffers, partition: Partition, path: Path) -> None:
+    def __init__(self, program: Program, partition: Partition, buffers: Buffers) -> None:
+        library = load_library(partition.executor, program.tensorrt_plugins)
         self._library, self._buffers, self._gpu, self._id = library, buffers, buffers.gpu, partition.id
         trt = library.trt
         library.take_errors()
         self._runtime = trt.Runtime(library.logger)
+        self._runtime.engine_host_code_allowed = program.version_compatible
+        path = program.files[partition.engine or ""]
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as content:
             engine = self._engine = self._runtime.deserialize_cuda_engine(content)
         self._require(engine is not None, "did not load")

@@ -15,12 +15,14 @@ import numpy as np
 from seamline.errors import InputError, choices
 from seamline.schema.tensor import Tensor
 
+_NUMPY_NAMES = {"string": "object", "float4e2m1": "float4_e2m1fn", "float8e8m0": "float8_e8m0fnu"}
+
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any] | None:
     """None for sequences, optionals and whatever else is no array."""
     try:
-        return np.dtype(object if name == "string" else name)
+        return np.dtype(_NUMPY_NAMES.get(name, name.replace("float8e", "float8_e")))
     except (TypeError, ValueError, SyntaxError):
         return None
 

@@ -15,7 +15,7 @@ from seamline.backends.tensorrt.editions import EDITIONS
 from seamline.errors import BackendUnavailableError
 
 MODULES = {"tensorrt-rtx": "tensorrt_rtx", "tensorrt": "tensorrt"}
-# TensorRT's types under the names that manifests and NumPy use.
+# TensorRT's types under the names that manifests use.
 DTYPES = {
     "FLOAT": "float32",
     "HALF": "float16",
@@ -25,10 +25,10 @@ DTYPES = {
     "INT64": "int64",
     "UINT8": "uint8",
     "BOOL": "bool",
-    "FP8": "float8_e4m3fn",
+    "FP8": "float8e4m3fn",
     "INT4": "int4",
-    "FP4": "float4_e2m1fn",
-    "E8M0": "float8_e8m0fnu",
+    "FP4": "float4e2m1",
+    "E8M0": "float8e8m0",
 }
 
 _ERRORS_KEPT = 20

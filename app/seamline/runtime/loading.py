@@ -53,6 +53,7 @@ def open_program(
             partitions=manifest.partitions,
             files=files,
             tf32=manifest.provenance.options.get("tf32") is True,
+            version_compatible=any(t.version_compatible for t in manifest.provenance.toolchains),
             custom_op_libraries=tuple(map(Path, custom_op_libraries)),
             tensorrt_plugins=tuple(map(Path, tensorrt_plugins)),
         )

@@ -19,7 +19,10 @@ from seamline.schema.manifest import Partition
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 _FATAL_ONLY = 4
-_NUMBERS = {"tensor(float)": np.dtype("float32"), "tensor(double)": np.dtype("float64")} | {
+_NUMBERS: dict[str, np.dtype[Any]] = {
+    "tensor(float)": np.dtype("float32"),
+    "tensor(double)": np.dtype("float64"),
+} | {
     f"tensor({name})": np.dtype(name)
     for name in ("float16", "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 }
@@ -50,7 +53,7 @@ class OnnxPart:
         self.provider: str = self._session.get_providers()[0]
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
         self._inputs = [value.name for value in inputs]
-        self._outputs = [value.name for value in outputs]
+        self._outputs = list(dict.fromkeys(value.name for value in outputs))
         self._bindable = self.provider == CUDA and all(
             value.type in _NUMBERS for value in (*inputs, *outputs)
         )

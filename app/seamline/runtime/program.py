@@ -10,8 +10,8 @@ from pydantic import Field
 
 from seamline.backends.tensorrt.editions import EDITIONS
 from seamline.schema.base import Frozen
-from seamline.schema.manifest import Partition
-from seamline.schema.tensor import Tensor
+from seamline.schema.manifest import REMAINDER, Partition
+from seamline.schema.tensor import PartitionInput, Tensor
 
 
 class Program(Frozen):
@@ -20,6 +20,7 @@ class Program(Frozen):
     partitions: tuple[Partition, ...]
     files: dict[str, Path] = Field(description="Where each partition's `onnx` and `engine` lie.")
     tf32: bool = False
+    version_compatible: bool = Field(False, description="The engines carry their own runtime, as host code.")
     custom_op_libraries: tuple[Path, ...] = ()
     tensorrt_plugins: tuple[Path, ...] = ()
 
@@ -27,6 +28,20 @@ class Program(Frozen):
         """One partition, with its own boundary as inputs and outputs."""
         boundary = {"inputs": partition.inputs, "outputs": partition.outputs}
         return self.model_copy(update={**boundary, "partitions": (partition,)})
+
+    def unpartitioned(self, model: Path) -> Self:
+        """The same interface, served by one ONNX file."""
+        inputs = tuple(PartitionInput(**dict(tensor)) for tensor in self.inputs)
+        whole = Partition(
+            id="the model",
+            executor=REMAINDER,
+            nodes=(),
+            inputs=inputs,
+            outputs=self.outputs,
+            onnx="model",
+            engine=None,
+        )
+        return self.model_copy(update={"partitions": (whole,), "files": {"model": model}})
 
 
 def has_engine(partition: Partition) -> bool:

@@ -15,7 +15,6 @@ from seamline.errors import InputError, OutOfProfileError
 from seamline.runtime.cuda import Gpu
 from seamline.runtime.engine import Engine
 from seamline.runtime.feeds import conform
-from seamline.runtime.library import load_library
 from seamline.runtime.onnx_part import OnnxPart
 from seamline.runtime.profiles import ProfileChooser
 from seamline.runtime.program import Program, has_engine, last_uses, plan_buffers
@@ -77,8 +76,7 @@ class Session:
         for step in self._steps:
             partition = step.partition
             if self._buffers and engines and has_engine(partition):
-                library = load_library(partition.executor, program.tensorrt_plugins)
-                step.engine = Engine(library, self._buffers, partition, program.files[partition.engine or ""])
+                step.engine = Engine(program, partition, self._buffers)
                 stack.callback(step.engine.close)
             else:
                 step.onnx = OnnxPart(program, partition, on_gpu)

@@ -54,7 +54,7 @@ def time_program(
     with contextlib.ExitStack() as stack:
         gpu = stack.enter_context(contextlib.closing(Gpu())) if on_gpu else None
         free = gpu.free_bytes() if gpu else 0
-        session = stack.enter_context(Session(program, on_gpu=on_gpu, engines=engines, strict=True))
+        session = stack.enter_context(Session(program, on_gpu=on_gpu, engines=engines, strict=engines))
         durations = time_calls(lambda: session.run(feeds), seconds)
         return summarise(durations, max(0, free - gpu.free_bytes()) if gpu else None), session.executors
 

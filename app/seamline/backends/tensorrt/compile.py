@@ -57,8 +57,6 @@ def _set_options(trt: Any, config: Any, options: BuilderOptions, tf32: bool) -> 
             config.hardware_compatibility_level = trt.HardwareCompatibilityLevel.AMPERE_PLUS
         if options.version_compatible:
             config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
-            # A bundle holds no host code: the runtime that loads the engine is the user's own.
-            config.set_flag(trt.BuilderFlag.EXCLUDE_LEAN_RUNTIME)
 
 
 def _set_targets(trt: Any, config: Any, edition: Edition, targets: Sequence[str]) -> None:

@@ -28,7 +28,7 @@ def lift_scalars(path: Path) -> bytes:
             graph.extend((target, reshape))
             lifted.name, value.name = value.name, lifted.name
             graph.outputs[index] = lifted
-    return ir.to_proto(model).SerializeToString()
+    return bytes(ir.to_proto(model).SerializeToString())
 
 
 def _is_scalar(value: ir.Value) -> bool:
