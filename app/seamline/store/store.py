@@ -9,9 +9,6 @@ from seamline.store.audit import Audit
 from seamline.store.blobs import Blobs
 from seamline.store.builds import Builds
 from seamline.store.cache import Cache
-from seamline.store.queue import Queue
-from seamline.store.results import Results
-from seamline.store.webhooks import Deliveries
 from seamline.store.database import Database
 from seamline.store.history import History
 from seamline.store.jobs import Jobs
@@ -20,11 +17,14 @@ from seamline.store.metrics import Metrics
 from seamline.store.migrate import check_schema, migrate
 from seamline.store.objects import Objects
 from seamline.store.projects import Projects
+from seamline.store.queue import Queue
+from seamline.store.results import Results
 from seamline.store.settings import ServiceSettings
 from seamline.store.signals import Signals
 from seamline.store.sources import Datasets, Models
 from seamline.store.submissions import Submissions
 from seamline.store.uploads import Uploads
+from seamline.store.webhooks import Deliveries
 from seamline.store.workers import Workers
 
 
@@ -50,6 +50,9 @@ class Store:
         self.blobs = blobs = Blobs(database, self.objects)
         self.models = Models(database, blobs, projects)
         self.datasets = Datasets(database, blobs, projects)
+        self.uploads = Uploads(database, blobs)
+        self.keys = Keys(database)
+        self.audit = Audit(database)
         history = History(self.signals, self.metrics)
         submissions = Submissions(
             settings, database, self.signals, history, projects, self.models, self.datasets

@@ -1,0 +1,50 @@
+"""The parts of the OpenAPI document that FastAPI cannot derive from the routes' signatures."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from seamline.api.problems import MEDIA_TYPE
+from seamline.schema.api import Problem
+
+Responses = dict[int | str, dict[str, Any]]
+
+_BYTES = {"type": "string", "format": "binary"}
+_RAW = {"application/octet-stream": {"schema": _BYTES}}
+_FORM = {
+    "type": "object",
+    "properties": {"file": _BYTES},
+    "required": ["file"],
+    "additionalProperties": False,
+}
+
+RAW_BODY = {"requestBody": {"required": True, "content": _RAW}}
+FILE_BODY = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}, **_RAW}}}
+UNCHANGED: Responses = {304: {"description": "If-None-Match named the ETag."}}
+DOWNLOAD: Responses = {
+    200: {"description": "The whole file.", "content": {**_RAW, "*/*": {"schema": _BYTES}}},
+    206: {"description": "The range that was asked for.", "content": {**_RAW, "*/*": {"schema": _BYTES}}},
+    **UNCHANGED,
+}
+EVENT_STREAM: Responses = {
+    200: {"description": "The events.", "content": {"text/event-stream": {"schema": {"type": "string"}}}},
+    204: {"description": "The job has ended, and you have its last event."},
+}
+
+
+def complete(document: dict[str, Any]) -> None:
+    """Name the way to authenticate, and make every error a problem document."""
+    components = document["components"]
+    components["securitySchemes"] = {
+        "bearer": {"type": "http", "scheme": "bearer", "description": "An API key or an OIDC token."}
+    }
+    schemas = components["schemas"]
+    del schemas["HTTPValidationError"], schemas["ValidationError"]
+    schemas["Problem"] = Problem.model_json_schema()
+    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+    for operations in document["paths"].values():
+        for operation in operations.values():
+            responses = operation["responses"]
+            responses.pop("422", None)
+            responses["4XX"] = {"description": "The request must change.", "content": content}
+            responses["5XX"] = {"description": "The service could not answer.", "content": content}
