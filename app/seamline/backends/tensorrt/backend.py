@@ -1,0 +1,86 @@
+"""TensorRT as a backend. Its parser decides what it takes; no list of operators does."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from seamline.backends.protocol import Backend
+from seamline.backends.tensorrt.editions import RTX, STANDARD, Edition
+from seamline.partition.selector import Refusal, Review
+from seamline.schema.build import BuildRequest
+from seamline.schema.device import Device
+from seamline.schema.manifest import Toolchain
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+    from seamline.backends.tensorrt.support import Support
+    from seamline.graph.rewrite import Rule
+    from seamline.partition.plan import Group
+
+
+class _TensorRTBackend(Backend):
+    """Its imports are late because the API lists backends, and must not load ONNX or TensorRT for that."""
+
+    edition: ClassVar[Edition]
+    makes_engines = True
+    takes_input_shape_values = True
+
+    @classmethod
+    def version(cls) -> str | None:
+        return cls.edition.version()
+
+    @classmethod
+    def check_targets(cls, targets: Sequence[str]) -> None:
+        cls.edition.check_targets(targets)
+
+    @classmethod
+    def warm(cls) -> None:
+        from seamline.backends.tensorrt.network import warm
+
+        warm(cls.name)
+
+    def rewrites(self) -> Sequence[Rule]:
+        from seamline.backends.tensorrt.rewrites import RULES
+
+        return RULES
+
+    def before_partitioning(self) -> None:
+        self._support.survey(self.context)
+
+    def select(self, node: ir.Node) -> Refusal | None:
+        return self._support.refusals.get(node)
+
+    def review(self, group: Group) -> Review:
+        return self._support.review(group, self.context)
+
+    def compile(self, request: BuildRequest) -> None:
+        from seamline.backends.tensorrt.compile import compile_engine
+
+        compile_engine(request, self.config.tensorrt_plugins)
+
+    def toolchain(self, targets: Sequence[str], device: Device | None) -> Toolchain:
+        return self.edition.toolchain(self.options, targets, device)
+
+    @functools.cached_property
+    def _support(self) -> Support:
+        from seamline.backends.tensorrt.support import Support
+
+        return Support(self.name, self.config)
+
+
+class TensorRTRtx(_TensorRTBackend):
+    edition = RTX
+    name = RTX.name
+    summary = "TensorRT-RTX. Builds on any worker, for RTX GPUs."
+    options_model = RTX.options_model
+
+
+class TensorRT(_TensorRTBackend):
+    edition = STANDARD
+    name = STANDARD.name
+    summary = "TensorRT 10 or 11. Builds on a worker with the target's GPU."
+    options_model = STANDARD.options_model
+    needs_gpu = True

@@ -1,0 +1,214 @@
+"""What TensorRT's parser takes of a graph.
+
+The parser stops at the first node that it refuses. So when the whole graph does not parse, each
+distinct node is parsed alone, and each finished group is parsed again as a whole.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+
+import onnx_ir as ir
+
+from seamline.backends.protocol import Context
+from seamline.backends.tensorrt import network
+from seamline.backends.tensorrt.network import Parsed, ParseError
+from seamline.errors import ChildError
+from seamline.graph.analysis import Analysis
+from seamline.graph.edges import name_of, reads, with_nested
+from seamline.graph.extract import Region, extract, region_of
+from seamline.graph.shapes.inference import attribute_key
+from seamline.graph.types import is_tensor, type_name
+from seamline.partition.selector import Refusal, Review
+from seamline.schema.config import PipelineConfig
+
+_BATCH = 256
+
+
+class Support:
+    def __init__(self, edition: str, config: PipelineConfig) -> None:
+        self.refusals: dict[ir.Node, Refusal] = {}
+        self._edition = edition
+        self._config = config
+        self._verdicts: dict[Hashable, Refusal | None] = {}
+        self._whole: tuple[tuple[ir.Node, ...], Parsed] | None = None
+        self._numbers = itertools.count()
+
+    def survey(self, context: Context) -> None:
+        graph = context.analysis.model.graph
+        narrow = context.options.allow_narrowing
+        self.refusals = {node: refusal for node in graph if (refusal := _judge_types(node, narrow))}
+        self._whole = None
+        if not self.refusals and not context.analysis.sources:
+            whole = region_of(list(graph), (value for value in graph.outputs if value.producer()))
+            (parsed,) = self._parse([whole], context)
+            if not parsed.errors:
+                self._whole = whole.nodes, parsed
+                return
+        signatures = {node: _signature(node, context.analysis) for node in graph if node not in self.refusals}
+        new = {signature: node for node, signature in signatures.items() if signature not in self._verdicts}
+        probes = [_probe(node, context.analysis) for node in new.values()]
+        for (signature, node), probe, parsed in zip(
+            new.items(), probes, self._parse(probes, context), strict=True
+        ):
+            self._verdicts[signature] = _verdict_alone(node, probe, parsed)
+        self.refusals |= {
+            node: refusal for node, key in signatures.items() if (refusal := self._verdicts[key])
+        }
+
+    def review(self, group: Region, context: Context) -> Review:
+        if self._whole is not None and self._whole[0] == group.nodes:
+            parsed = self._whole[1]
+        else:
+            (parsed,) = self._parse([group], context)
+        if not parsed.errors:
+            refused = _retyped(group, parsed, context.options.allow_narrowing)
+            return Review(refused=refused, shape_inputs=frozenset(parsed.shape_inputs))
+        owners = {inner.name: node for node in group.nodes for inner in with_nested(node)}
+        blamed = {name_of(owners[e.node]): _unsupported(e) for e in parsed.errors if e.node in owners}
+        return Review(refused=blamed or self._first_to_fail(group, parsed.errors[0], context))
+
+    def _first_to_fail(self, group: Region, error: ParseError, context: Context) -> dict[str, Refusal]:
+        """For an error that names no node: bisect for the shortest start of the group that fails."""
+        passing, failing = 0, len(group.nodes)
+        while failing - passing > 1:
+            middle = (passing + failing) // 2
+            start = group.nodes[:middle]
+            made = {value for node in start for value in node.outputs}
+            outputs = [
+                *(value for value in group.outputs if value in made),
+                *filter(_is_used, start[-1].outputs),
+            ]
+            (parsed,) = self._parse([region_of(start, outputs)], context)
+            if parsed.errors and parsed.errors[0].message == error.message:
+                failing = middle
+            else:
+                passing = middle
+        return {name_of(group.nodes[failing - 1]): _unsupported(error)}
+
+    def _parse(self, regions: Sequence[Region], context: Context) -> list[Parsed]:
+        results: list[Parsed] = []
+        batches = [regions[start : start + _BATCH] for start in range(0, len(regions), _BATCH)][::-1]
+        while batches:
+            batch = batches.pop()
+            names = [f"probe-{next(self._numbers)}" for _ in batch]
+            paths = [
+                context.scratch.write(extract(r, context.analysis, "probe"), n)
+                for r, n in zip(batch, names, strict=True)
+            ]
+            try:
+                plugins, seconds = self._config.tensorrt_plugins, self._config.build_seconds
+                results += context.child.call(network.parse, self._edition, paths, plugins, seconds=seconds)
+            except ChildError as error:
+                if len(batch) > 1:
+                    batches += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
+                else:
+                    results.append(
+                        Parsed(errors=(ParseError(node="", message=f"The parser failed: {error.code}."),))
+                    )
+            for path in paths:
+                path.unlink()
+        return results
+
+
+def _judge_types(node: ir.Node, allow_narrowing: bool) -> Refusal | None:
+    """What the parser would take only by changing it, or cannot be asked about."""
+    for value in (*reads(node), *filter(_is_used, node.outputs)):
+        if value.type is not None and not is_tensor(value):
+            return Refusal(
+                "unsupported_type", f"'{value.name}' is a {type_name(value.type)}; engines take tensors."
+            )
+    if not allow_narrowing:
+        for inner in with_nested(node):
+            for used in (*inner.inputs, *inner.outputs):
+                if used is not None and used.dtype == ir.DataType.DOUBLE:
+                    return Refusal(
+                        "unsupported_type", f"'{used.name}' is float64, which TensorRT computes as float32."
+                    )
+    for value in reads(node):
+        if value.type is None or value.shape is None:
+            missing = "type" if value.type is None else "rank"
+            return Refusal(
+                "unknown_shape", f"TensorRT needs the {missing} of '{value.name}', which is not known."
+            )
+    return None
+
+
+def _is_used(value: ir.Value) -> bool:
+    return bool(value.name) and (value.is_graph_output() or bool(value.uses()))
+
+
+def _probe(node: ir.Node, analysis: Analysis) -> Region:
+    """The node with the constants and shape arithmetic that feed it, which the parser may need to see."""
+    cone: dict[ir.Node, None] = {}
+    stack = [(node, False)]
+    while stack:
+        current, finished = stack.pop()
+        if finished:
+            cone[current] = None
+        elif current not in cone:
+            stack.append((current, True))
+            producers = (value.producer() for value in reads(current))
+            stack.extend(
+                (producer, False) for producer in producers if producer in analysis.repeatable and producer
+            )
+    return region_of(list(cone), filter(_is_used, node.outputs))
+
+
+def _signature(node: ir.Node, analysis: Analysis) -> Hashable:
+    """Nodes with one signature get one verdict. The review of each group catches an exception to that."""
+    attributes = attribute_key(node.attributes)
+
+    def describe(value: ir.Value | None) -> Hashable:
+        if value is None:
+            return None
+        known = analysis.contents.get(value)
+        return (
+            value.dtype,
+            tuple(dim if isinstance(dim, int) else None for dim in analysis.dims.get(value) or ()),
+            None
+            if known is None
+            else tuple(item if not getattr(item, "free_symbols", ()) else None for item in known.flat),
+            value.is_initializer(),
+            (producer := value.producer()) in analysis.repeatable and producer and producer.op_type,
+        )
+
+    outputs = tuple(_is_used(value) and value.dtype for value in node.outputs)
+    return (
+        node.domain,
+        node.op_type,
+        node if attributes is None else attributes,
+        tuple(map(describe, node.inputs)),
+        outputs,
+    )
+
+
+def _verdict_alone(node: ir.Node, probe: Region, parsed: Parsed) -> Refusal | None:
+    """A fault of what feeds the node is left to those nodes' own probes."""
+    feeders = {other.name for other in probe.nodes if other is not node}
+    return next((_unsupported(error) for error in parsed.errors if error.node not in feeders), None)
+
+
+def _unsupported(error: ParseError) -> Refusal:
+    return Refusal("unsupported", error.message)
+
+
+def _retyped(group: Region, parsed: Parsed, allow_narrowing: bool) -> dict[str, Refusal]:
+    """The nodes at tensors whose type the engine would silently change."""
+    engine = {tensor.name: tensor.dtype for tensor in (*parsed.inputs, *parsed.outputs)}
+    refused = {}
+    for value in (*group.inputs, *group.outputs):
+        given, taken = type_name(value.type), engine.get(name_of(value), "unknown")
+        if "unknown" in (given, taken) or given == taken or (allow_narrowing and given == "float64"):
+            continue
+        refusal = Refusal(
+            "unsupported_type", f"TensorRT would turn '{value.name}' from {given} into {taken}."
+        )
+        touching = (
+            node
+            for node in group.nodes
+            if value in node.outputs or (value in group.inputs and value in reads(node))
+        )
+        refused |= dict.fromkeys(map(name_of, touching), refusal)
+    return refused

@@ -1,0 +1,55 @@
+"""What the API says about an uploaded model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+
+import onnx_ir as ir
+
+from seamline.graph.analysis import Analysis, analyse
+from seamline.graph.collector import collector_paused
+from seamline.graph.edges import name_of, operator_of
+from seamline.graph.load import load
+from seamline.graph.normalise import normalise
+from seamline.graph.types import describe_tensor, weight_bytes
+from seamline.schema.config import PipelineConfig
+from seamline.schema.description import Inspection, ModelDescription
+
+
+def inspect(path: Path, workspace: Path, config: PipelineConfig) -> Inspection:
+    with collector_paused():
+        uploaded = load(path, workspace, config)
+        normalised = normalise(uploaded, config, fold=False)
+        return with_dependence(outline(uploaded, normalised), analyse(normalised))
+
+
+def outline(uploaded: ir.Model, normalised: ir.Model) -> Inspection:
+    """All that needs no shape inference."""
+    graph = uploaded.graph
+    weights = (value for each in normalised.graphs() for value in each.initializers.values())
+    description = ModelDescription(
+        inputs=tuple(map(describe_tensor, graph.inputs)),
+        outputs=tuple(map(describe_tensor, graph.outputs)),
+        opsets={domain or "ai.onnx": version for domain, version in uploaded.opset_imports.items()},
+        ir_version=uploaded.ir_version,
+        producer=" ".join(filter(None, (uploaded.producer_name, uploaded.producer_version))),
+        nodes=len(graph),
+        operators=dict(Counter(map(operator_of, graph)).most_common()),
+        weight_bytes=sum(map(weight_bytes, weights)),
+        has_data_dependent_shapes=False,
+    )
+    tensors = (
+        value.name for model in (uploaded, normalised) for node in model.graph for value in node.outputs
+    )
+    return Inspection(
+        description=description,
+        tensor_names=tuple(dict.fromkeys(filter(None, tensors))),
+        node_names=tuple(map(name_of, graph)),
+    )
+
+
+def with_dependence(inspection: Inspection, analysis: Analysis) -> Inspection:
+    ops = tuple(sorted({operator_of(node) for node in analysis.sources}))
+    found = {"has_data_dependent_shapes": bool(ops), "data_dependent_ops": ops}
+    return inspection.model_copy(update={"description": inspection.description.model_copy(update=found)})

@@ -1,0 +1,69 @@
+"""What a node reads, including the values that its If, Loop or Scan bodies capture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+RANDOM_OPS = frozenset(
+    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
+)
+
+
+def name_of(item: ir.Node | ir.Value) -> str:
+    """After loading, every node and every value that is used has a name."""
+    return item.name or ""
+
+
+def operator_of(node: ir.Node) -> str:
+    """Like 'Conv' or 'com.microsoft::Attention'."""
+    return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+
+
+def bodies(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
+            found.append(attribute.as_graph())
+        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
+            found.extend(attribute.as_graphs())
+    return found
+
+
+def with_nested(node: ir.Node) -> Iterator[ir.Node]:
+    """The node, then every node of its bodies, at any depth."""
+    stack = [node]
+    while stack:
+        current = stack.pop()
+        yield current
+        for body in bodies(current):
+            stack.extend(reversed(body))
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """The distinct values from the node's own scope and above that it needs, in a stable order."""
+    found = dict.fromkeys(value for value in node.inputs if value is not None)
+    if node.attributes and bodies(node):
+        local: set[ir.Value] = set()
+        for inner in with_nested(node):
+            found.update(dict.fromkeys(value for value in inner.inputs if value is not None))
+            local.update(inner.outputs)
+            for body in bodies(inner):
+                local.update(body.inputs, body.initializers.values())
+                found.update(dict.fromkeys(body.outputs))
+        return [value for value in found if value not in local]
+    return list(found)
+
+
+def is_random(node: ir.Node) -> bool:
+    """Whether the node, or one in its bodies, may give another result on each run."""
+    return any(
+        inner.op_type in RANDOM_OPS or (inner.op_type == "Dropout" and _may_train(inner))
+        for inner in with_nested(node)
+    )
+
+
+def _may_train(dropout: ir.Node) -> bool:
+    mode = dropout.inputs[2] if len(dropout.inputs) > 2 else None
+    return mode is not None and (mode.const_value is None or bool(mode.const_value.numpy().any()))

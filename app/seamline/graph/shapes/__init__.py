@@ -1,0 +1,1 @@
+"""Symbolic shapes: what each dimension is, as an expression over a few named unknowns."""

@@ -1,0 +1,171 @@
+"""The shapes that leave If, Loop and Scan, and whether data decides them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from seamline.graph.edges import bodies, with_nested
+from seamline.graph.shapes.rules import Fresh, Sketch
+from seamline.graph.shapes.symbols import Dim, Dims, Root
+
+if TYPE_CHECKING:
+    from seamline.graph.shapes.inference import Inference
+
+# Each level of nesting may walk its body several times, so deeper loops start from unknown sizes.
+_DEEPEST_FIXED_POINT = 3
+
+
+def infer(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
+    """The sketches of the outputs and, where data may decide them, why."""
+    values = [value for inner in with_nested(node) for body in bodies(inner) for value in _values(body)]
+    declared = [(value, value.shape) for value in values]
+    known_roots = set(inference.symbols.roots)
+    inference.depth += 1
+    try:
+        infer_kind = _KINDS.get(node.op_type, _opaque) if not node.domain else _opaque
+        sketches, cause = infer_kind(inference, node)
+    finally:
+        inference.depth -= 1
+        for value, shape in declared:
+            value.shape = shape
+    inner_source = next((s for n in with_nested(node) if (s := inference.sources.pop(n, None))), None)
+    if inner_source is not None:
+        cause = f"In its body: {inner_source.detail}"
+
+    def outside(dim: Dim | Fresh) -> Dim | Fresh:
+        return dim if isinstance(dim, Fresh) or inference.symbols.roots_of(dim) <= known_roots else Fresh()
+
+    return [None if sketch is None else [outside(dim) for dim in sketch] for sketch in sketches], cause
+
+
+def _values(body: ir.Graph) -> list[ir.Value]:
+    return [*body.inputs, *(value for node in body for value in node.outputs)]
+
+
+def _adopt_types(outputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> None:
+    for output, result in zip(outputs, results, strict=False):
+        output.type = result.type or output.type
+
+
+def _merge(first: Sketch, second: Sketch) -> Sketch:
+    if first is None or second is None or len(first) != len(second):
+        return None
+    return [a if a == b else Fresh() for a, b in zip(first, second, strict=True)]
+
+
+def _if(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
+    branches = [node.attributes[name].as_graph() for name in ("then_branch", "else_branch")]
+    known = inference.contents_of(node.inputs[0])
+    if known is not None and isinstance(known.flat[0], int):
+        branches = [branches[0 if known.flat[0] else 1]]
+    for branch in branches:
+        inference.walk(branch)
+        _adopt_types(node.outputs, branch.outputs)
+    pairs = zip(branches[0].outputs, branches[-1].outputs, strict=True)
+    sketches = [_merge(inference.dims.get(a), inference.dims.get(b)) for a, b in pairs]
+    varies = any(sketch is None or any(isinstance(dim, Fresh) for dim in sketch) for sketch in sketches)
+    chosen_by_data = varies and inference.holds_data(node.inputs[0])
+    return (
+        sketches,
+        "Data chooses between branches whose results differ in shape." if chosen_by_data else None,
+    )
+
+
+def _loop(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
+    body = node.attributes["body"].as_graph()
+    trips, condition, *initial = (*node.inputs, None, None)[: max(2, len(node.inputs))]
+    for counter, dtype in zip(body.inputs, (ir.DataType.INT64, ir.DataType.BOOL), strict=False):
+        inference.enter(counter, counter.type or ir.TensorType(dtype), ())
+    carried = _fixed_point(inference, body, initial, body.inputs[2:], body.outputs[1:])
+    _adopt_types(node.outputs, body.outputs[1:])
+    runs_out = condition is None or (_is_true(inference, condition) and _stays_true(inference, body))
+    count = inference.contents_of(trips)
+    limit = None if count is None else inference.symbols.apply("max", count.flat[0], 0)
+    length = limit if runs_out and limit is not None else Fresh(limit)
+    scanned = [inference.dims.get(value) for value in body.outputs[1 + len(initial) :]]
+    by_data = not runs_out or inference.holds_data(trips)
+    sketches = [*carried, *(None if dims is None else [length, *dims] for dims in scanned)]
+    varies = bool(scanned) or any(s is None or any(isinstance(dim, Fresh) for dim in s) for s in carried)
+    return sketches, "Data decides how many times the loop runs." if by_data and varies else None
+
+
+def _is_true(inference: Inference, value: ir.Value) -> bool:
+    contents = inference.contents_of(value)
+    return contents is not None and list(contents.flat) == [1]
+
+
+def _stays_true(inference: Inference, body: ir.Graph) -> bool:
+    value = body.outputs[0]
+    while (producer := value.producer()) and producer.op_type in ("Identity", "Cast") and producer.inputs[0]:
+        value = producer.inputs[0]
+    return value is body.inputs[1] or _is_true(inference, value)
+
+
+def _scan(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
+    body = node.attributes["body"].as_graph()
+    if len(body.inputs) != len(node.inputs):
+        return _opaque(inference, node)
+    count = node.attributes["num_scan_inputs"].as_int()
+    states = len(node.inputs) - count
+    length: Dim | Fresh = Fresh()
+    axes = node.attributes.get_ints("scan_input_axes", [0] * count)
+    for value, element, axis in zip(node.inputs[states:], body.inputs[states:], axes, strict=True):
+        dims = list(whole) if value and (whole := inference.dims.get(value)) else None
+        if dims is not None:
+            length = dims.pop(axis)
+        inference.enter(element, value.type if value else None, None if dims is None else tuple(dims))
+    sketches = _fixed_point(inference, body, node.inputs[:states], body.inputs[:states], body.outputs)
+    _adopt_types(node.outputs, body.outputs)
+    results = body.outputs[states:]
+    for result, axis in zip(
+        results, node.attributes.get_ints("scan_output_axes", [0] * len(results)), strict=True
+    ):
+        inner = inference.dims.get(result)
+        at = 0 if inner is None else axis % (len(inner) + 1)
+        sketches.append(None if inner is None else [*inner[:at], length, *inner[at:]])
+    return sketches, None
+
+
+def _fixed_point(
+    inference: Inference,
+    body: ir.Graph,
+    initial: Sequence[ir.Value | None],
+    formal: Sequence[ir.Value],
+    results: Sequence[ir.Value],
+) -> list[Sketch]:
+    """Walk the body until the carried shapes hold from one iteration to the next."""
+    sketches: list[Sketch] = [inference.dims.get(value) if value else None for value in initial]
+    if inference.depth > _DEEPEST_FIXED_POINT:
+        sketches = [None] * len(initial)
+    while True:
+        for value, parameter, sketch in zip(initial, formal, sketches, strict=False):
+            inference.enter(parameter, value.type if value else None, _instantiate(inference, sketch))
+        inference.walk(body)
+        merged = [
+            _merge(sketch, inference.dims.get(result))
+            for sketch, result in zip(sketches, results, strict=False)
+        ]
+        if merged == sketches:
+            return sketches
+        sketches = merged
+
+
+def _instantiate(inference: Inference, sketch: Sketch) -> Dims | None:
+    if sketch is None:
+        return None
+    unknown = Root("opaque", "a size inside a loop")
+    return tuple(inference.symbols.add_root(unknown) if isinstance(dim, Fresh) else dim for dim in sketch)
+
+
+def _opaque(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
+    for body in bodies(node):
+        for value in body.inputs:
+            inference.enter(value, value.type, None)
+        inference.walk(body)
+    return [None] * len(node.outputs), None
+
+
+_KINDS = {"If": _if, "Loop": _loop, "Scan": _scan}

@@ -1,0 +1,72 @@
+"""Everything that can be found wrong with a job before it is queued. Opens no model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+
+from seamline.backends import registry
+from seamline.errors import InvalidOptionsError, choices
+from seamline.export.registry import check_exports
+from seamline.graph.sample_check import check_samples
+from seamline.pipeline.inputs import overridden, resolve_inputs
+from seamline.schema.config import PipelineConfig
+from seamline.schema.description import DatasetDescription, Inspection
+from seamline.schema.options import Options
+from seamline.schema.ranges import Ranges
+
+
+def admit(
+    options: Options, inspection: Inspection, dataset: DatasetDescription | None, config: PipelineConfig
+) -> Options:
+    """The options with the default backend filled in. Raises an `InputError` for a job that cannot work."""
+    options = check_backends(options, config)
+    model = inspection.description
+    for ranges in (options, *options.profiles):
+        _check_tensor_names(ranges, inspection)
+    _check_known("tolerances", "output", options.tolerances, [tensor.name for tensor in model.outputs])
+    plain = [name for name in options.exclude_nodes if not set(name) & set("*?")]
+    _check_known("exclude_nodes", "node", plain, inspection.node_names)
+    if dataset is not None:
+        check_samples(dataset, overridden(model.inputs, options))
+    resolve_inputs(model.inputs, options, dataset)
+    return options
+
+
+def check_backends(options: Options, config: PipelineConfig) -> Options:
+    """The part of `admit` that needs no model."""
+    if not options.backends:
+        options = options.model_copy(update={"backend": config.default_backend})
+    for name in registry.backend_options(options):
+        registry.find(name).check_targets(options.targets)
+    check_exports(options)
+    return options
+
+
+def _check_tensor_names(ranges: Ranges, inspection: Inspection) -> None:
+    inputs = {tensor.name: tensor for tensor in inspection.description.inputs}
+    for field, given in (("shapes", ranges.shapes), ("values", ranges.values)):
+        for name in given:
+            if name not in inputs and name not in inspection.tensor_names:
+                raise InvalidOptionsError(
+                    f"{field}: the model has no input or tensor '{name}'. {choices(name, inputs)}"
+                )
+    for name, bounds in ranges.values.items():
+        if (tensor := inputs.get(name)) is None:
+            continue
+        if "int" not in tensor.dtype:
+            raise InvalidOptionsError(
+                f"values.{name}: the input is {tensor.dtype}, but values bound integers."
+            )
+        sizes = [dim for dim in tensor.shape or () if isinstance(dim, int)]
+        if len(sizes) == len(tensor.shape or ()) and math.prod(sizes) != len(bounds.min):
+            raise InvalidOptionsError(
+                f"values.{name} has {len(bounds.min)} numbers, but the input holds {math.prod(sizes)}."
+            )
+
+
+def _check_known(field: str, noun: str, given: Iterable[str], valid: Collection[str]) -> None:
+    known = set(valid)
+    for name in given:
+        if name not in known:
+            raise InvalidOptionsError(f"{field}: the model has no {noun} '{name}'. {choices(name, valid)}")
