@@ -1,0 +1,204 @@
+"""Lowering one partition: observe, keep what is at risk in FP32, and raise more until the tolerance holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from seamline.graph.edges import name_of
+from seamline.graph.simplify.flatten import flatten
+from seamline.pipeline.precision.formats import FORMATS, Format
+from seamline.pipeline.precision.observe import Feeds, OpenSession, Seen, observe
+from seamline.pipeline.precision.opset import upgrades
+from seamline.pipeline.precision.risks import risks
+from seamline.pipeline.precision.search import fewest_to_raise
+from seamline.pipeline.precision.slots import (
+    MOVES,
+    PRODUCTS,
+    Slots,
+    computes_floats,
+    is_float,
+    is_weight,
+    running_in_half,
+    slots,
+)
+from seamline.pipeline.precision.writer import Writer
+from seamline.schema.options import Precision
+
+Accept = Callable[[int, Feeds], float]
+"""Given a case's index and the outputs for it: the worst error, as a multiple of the tolerance."""
+
+MAX_RUNS = 32
+_PRODUCT_GAIN = 20
+_QUANTISING = ("QuantizeLinear", "DequantizeLinear")
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """Each model has the inputs and outputs of the partition, or is the partition if nothing changed."""
+
+    model: ir.Model
+    """What the backend is given."""
+    runnable: ir.Model
+    """What ONNX Runtime can run on a CPU: `model` for FP16, and its FP32 twin for BF16."""
+    emulated: ir.Model
+    """FP32 arithmetic with half-precision rounding around each lowered node. Verify with this one."""
+    kept: Mapping[str, str] = field(default_factory=dict)
+    """The nodes that compute in FP32, each with its reason."""
+    reduced: frozenset[str] = frozenset()
+    """The nodes that compute in half precision, whether lowered here or uploaded so."""
+
+
+def lower(
+    model: ir.Model,
+    precision: Precision,
+    cases: Sequence[Feeds],
+    accept: Accept,
+    open_session: OpenSession,
+    *,
+    keep: Mapping[str, str] | None = None,
+    max_runs: int = MAX_RUNS,
+) -> Lowered:
+    """`model` is a sorted, standalone partition whose nodes have names and whose values have types.
+
+    It is not changed. `keep` names nodes that must stay in FP32, with the reason: for instance, those
+    that the backend would not build in half precision.
+    """
+    uploaded = frozenset(name_of(node) for node in model.graph if _is_half_already(node))
+    if precision == "fp32":
+        return Lowered(model, model, model, reduced=uploaded)
+    half = FORMATS[precision]
+    floats = [name_of(node) for node in model.graph if computes_floats(node)]
+    if (reason := _why_untouched(model, uploaded)) or not floats:
+        return Lowered(model, model, model, dict.fromkeys(floats, reason), uploaded)
+
+    judge = _Judge(cases, accept, open_session)
+    base = flatten(model)
+    base = next((upgraded for upgraded in upgrades(base, half) if judge.same(upgraded, base)), base)
+    kept, allowed = _triage(base, half, keep or {}, _observations(base, cases, open_session))
+    writer = Writer(base, half)
+
+    def chosen(without: Collection[str]) -> dict[str, Slots]:
+        return running_in_half(
+            base.graph, {name: own for name, own in allowed.items() if name not in without}
+        )
+
+    def passes(without: Collection[str]) -> bool:
+        nodes = chosen(without)
+        if not judge.passes(writer.write(nodes, emulate=True)):
+            return False
+        return not half.runs_on_cpu or judge.passes(writer.write(nodes, emulate=False))
+
+    raised: frozenset[str] = frozenset()
+    if cases and chosen(()) and not passes(()) and not (judge.allow_for_noise(base) and passes(())):
+        gains = _gains(base, allowed)
+        raised = fewest_to_raise(gains, lambda lowered: passes(gains.keys() - lowered), max_runs)
+        kept |= dict.fromkeys(raised, f"Raised to FP32 to meet the tolerance, which {half.label} missed.")
+    nodes = chosen(raised)
+    kept = {name: kept[name] for name in floats if name in kept}
+    if not nodes:
+        return Lowered(model, model, model, kept)
+    real = writer.write(nodes, emulate=False)
+    emulated = writer.write(nodes, emulate=True)
+    return Lowered(
+        real, real if half.runs_on_cpu else model, emulated, kept, frozenset(floats).intersection(nodes)
+    )
+
+
+def _is_half_already(node: ir.Node) -> bool:
+    return node.op_type != "Cast" and any(value.dtype in _HALVES for value in node.outputs)
+
+
+def _why_untouched(model: ir.Model, in_half: frozenset[str]) -> str:
+    """Whoever made such a model has chosen a type for each node."""
+    if any(node.op_type in _QUANTISING for node in model.graph.all_nodes()):
+        return "The partition is quantised, and is compiled as it is."
+    if in_half:
+        return "The model is in half precision already, and has this node in FP32."
+    return "" if "" in model.opset_imports else "The partition has none of ONNX's own operators."
+
+
+def _observations(
+    model: ir.Model, cases: Sequence[Feeds], open_session: OpenSession
+) -> dict[str, Seen] | None:
+    try:
+        return observe(model, cases, open_session) if cases else None
+    except Exception:  # Then the rules for a partition that cannot be observed apply.
+        return None
+
+
+def _triage(
+    model: ir.Model, half: Format, keep: Mapping[str, str], seen: Mapping[str, Seen] | None
+) -> tuple[dict[str, str], dict[str, Slots]]:
+    """The nodes that must stay in FP32, and the rest."""
+    opset = model.opset_imports[""]
+    reasons = risks(model.graph, half, seen) | dict(keep)
+    kept, allowed = {}, {}
+    for node in filter(computes_floats, model.graph):
+        name = name_of(node)
+        verdict = reasons.get(name) or slots(node, opset, half)
+        if opset < half.first_opset:
+            kept[name] = f"Opset {opset} has no {half.label}, and the partition could not be converted."
+        elif isinstance(verdict, str):
+            kept[name] = verdict
+        else:
+            allowed[name] = verdict
+    return kept, allowed
+
+
+def _gains(model: ir.Model, allowed: Mapping[str, Slots]) -> dict[str, int]:
+    """A node that only moves values follows its inputs, unless it reads a weight and so rounds it."""
+    return {
+        name_of(node): _PRODUCT_GAIN if node.op_type in PRODUCTS else 1
+        for node in model.graph
+        if node.name in allowed and (node.op_type not in MOVES or _may_round(node))
+    }
+
+
+def _may_round(node: ir.Node) -> bool:
+    return sum(map(is_float, node.inputs)) > 1 or any(v and is_float(v) and is_weight(v) for v in node.inputs)
+
+
+class _Judge:
+    def __init__(self, cases: Sequence[Feeds], accept: Accept, open_session: OpenSession) -> None:
+        self._cases = cases
+        self._accept = accept
+        self._open_session = open_session
+        self._order = list(range(len(cases)))
+        self._bar = 1.0
+
+    def passes(self, model: ir.Model) -> bool:
+        return self._error(model, self._bar) <= self._bar
+
+    def same(self, converted: ir.Model, original: ir.Model) -> bool:
+        return self.passes(converted) or (self.allow_for_noise(original) and self.passes(converted))
+
+    def allow_for_noise(self, original: ir.Model) -> bool:
+        """If FP32 itself misses the tolerance, raising nodes cannot help: ask only for not much worse."""
+        error = self._error(original, math.inf)
+        if 1 < error < math.inf and 2 * error > self._bar:
+            self._bar = 2 * error
+            return True
+        return False
+
+    def _error(self, model: ir.Model, enough: float) -> float:
+        """The worst over the cases, or the first that is over `enough`. That case goes first next time."""
+        worst = 0.0
+        session = None
+        for index in list(self._order):
+            try:
+                session = session or self._open_session(model)
+                outputs = session.run(self._cases[index])
+            except Exception:  # Rounding may push an index out of range, or a kernel may lack the type.
+                return math.inf
+            error = self._accept(index, outputs)
+            worst = max(worst, math.inf if math.isnan(error) else error)
+            if worst > enough:
+                self._order.remove(index)
+                self._order.insert(0, index)
+                break
+        return worst
