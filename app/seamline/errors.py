@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 _CHOICES_SHOWN = 30
 _BY_CODE: dict[str, type[SeamlineError]] = {}
@@ -14,6 +14,8 @@ class SeamlineError(Exception):
     """Base of every error that Seamline raises on purpose."""
 
     code: ClassVar[str] = "internal_error"
+    report: Any = None
+    """The job's `Report`, where it failed only after one was written: by a gate, or its verification."""
 
     def __init__(self, detail: str) -> None:
         super().__init__(detail)

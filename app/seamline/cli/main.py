@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from typing import Annotated
 
 import typer
 
-from seamline.errors import InputError, SeamlineError, UnreachableError
+from seamline import errors
+from seamline.cli import bundles, jobs, optimize, service
 
-_EXIT_STATUSES = ((InputError, 2), (UnreachableError, 3), (SeamlineError, 1))
+# Any other error is status 1.
+_EXIT_STATUSES = {
+    errors.InputError: 2,
+    errors.NotFoundError: 2,
+    errors.ConflictError: 2,
+    errors.UnauthenticatedError: 2,
+    errors.ForbiddenError: 2,
+    errors.UnreachableError: 3,
+}
 
 
 def _print_version(wanted: bool) -> None:
@@ -39,15 +49,20 @@ def create_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+    for commands in (optimize, jobs, bundles, service):
+        commands.register(app)
     return app
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model's names may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         create_app()(prog_name="seamline")
-    except SeamlineError as error:
+    except errors.SeamlineError as error:
         from seamline.report.wording import printable
 
         detail = "\n".join(printable(line) for line in error.detail.split("\n"))
         typer.echo(f"error ({error.code}): {detail}", err=True)
-        sys.exit(next(status for kind, status in _EXIT_STATUSES if isinstance(error, kind)))
+        sys.exit(next((status for kind, status in _EXIT_STATUSES.items() if isinstance(error, kind)), 1))

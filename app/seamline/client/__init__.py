@@ -1,1 +1,6 @@
-"""The Python client of the service."""
+"""A typed client for a Seamline server. It imports none of the pipeline."""
+
+from seamline.client.client import Client
+from seamline.client.transfer import Transfer
+
+__all__ = ["Client", "Transfer"]

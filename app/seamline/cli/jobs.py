@@ -1,0 +1,124 @@
+"""`seamline jobs` and `seamline diff`."""
+
+from __future__ import annotations
+
+import itertools
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from seamline.cli.optimize import Output, conclude
+from seamline.cli.remote import AsJson, Labels, RetrySeconds, Server, connect, parse_labels
+from seamline.errors import InputError
+
+if TYPE_CHECKING:
+    from seamline.schema.report import Report
+
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
+_SIDE = "A job's id, a report.json, or the folder that holds one."
+
+
+def register(app: typer.Typer) -> None:
+    jobs = typer.Typer(help="List, show, follow and cancel a server's jobs.", no_args_is_help=True)
+    jobs.command("list")(list_jobs)
+    for command in (show, follow, cancel):
+        jobs.command()(command)
+    app.add_typer(jobs, name="jobs")
+    app.command()(diff)
+
+
+def list_jobs(
+    state: Annotated[
+        Literal["queued", "running", "succeeded", "failed", "cancelled"] | None,
+        typer.Option(case_sensitive=False, help="Only jobs in this state."),
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, metavar="N", help="The most jobs to list.")] = 20,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only their ids.")] = False,
+    as_json: AsJson = False,
+    labels: Labels = None,
+    server: Server = None,
+    retry_seconds: RetrySeconds = None,
+) -> None:
+    """List jobs, newest first."""
+    from seamline.cli.display import show_jobs
+
+    with connect(server, retry_seconds) as (client, _):
+        jobs = list(itertools.islice(client.jobs(state=state, labels=parse_labels(labels)), limit))
+    if as_json:
+        typer.echo(f"[{','.join(job.model_dump_json(indent=1) for job in jobs)}]")
+    elif quiet:
+        typer.echo("".join(f"{job.id}\n" for job in jobs), nl=False)
+    else:
+        show_jobs(jobs)
+
+
+def show(
+    job_id: JobId, as_json: AsJson = False, server: Server = None, retry_seconds: RetrySeconds = None
+) -> None:
+    """Show a job, and its report if it has one."""
+    from seamline.cli.display import show_job, show_report
+
+    with connect(server, retry_seconds) as (client, _):
+        job = client.job(job_id)
+        report = client.report(job_id) if job.summary and not as_json else None
+    if as_json:
+        typer.echo(job.model_dump_json(indent=1))
+        return
+    show_job(job)
+    if report:
+        show_report(report)
+
+
+def follow(
+    job_id: JobId,
+    output: Output = None,
+    as_json: AsJson = False,
+    server: Server = None,
+    retry_seconds: RetrySeconds = None,
+) -> None:
+    """Wait for a job, and end as `optimize` does. Ctrl-C leaves the job running."""
+
+    def wait() -> Report:
+        with connect(server, retry_seconds) as (client, line):
+            for event in client.events(job_id):
+                line.event(event)
+            return client.result(job_id, output)
+
+    conclude(wait, output, as_json)
+
+
+def cancel(job_id: JobId, server: Server = None, retry_seconds: RetrySeconds = None) -> None:
+    """Cancel a job. One that has ended stays as it is."""
+    with connect(server, retry_seconds) as (client, _):
+        job = client.cancel(job_id)
+    typer.echo(
+        f"Job {job.id} " + ("is cancelled." if job.state == "cancelled" else f"had already {job.state}.")
+    )
+
+
+def diff(
+    before: Annotated[str, typer.Argument(metavar="BEFORE", help=_SIDE)],
+    after: Annotated[str, typer.Argument(metavar="AFTER", help=_SIDE)],
+    as_json: AsJson = False,
+    server: Server = None,
+    retry_seconds: RetrySeconds = None,
+) -> None:
+    """Compare two jobs: nodes that moved, engines, precision, error, size and latency."""
+    from seamline.cli.display import show_diff
+    from seamline.report.diff import compare
+    from seamline.report.reading import read_report
+
+    def report_of(side: str) -> Report:
+        if Path(side).exists():
+            return read_report(Path(side))
+        if not side.startswith("job_"):
+            raise InputError(f"'{side}' is neither a job's id nor a file. {_SIDE}")
+        with connect(server, retry_seconds) as (client, _):
+            return client.report(side)
+
+    changes = compare(report_of(before), report_of(after))
+    if as_json:
+        typer.echo(changes.model_dump_json(indent=1))
+    else:
+        show_diff(changes)

@@ -1,0 +1,234 @@
+"""The client's calls."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from seamline.client import events, transfer
+from seamline.client.connection import Connection, segment
+from seamline.client.payload import dataset_payload, model_payload
+from seamline.errors import InputError, JobCancelledError, SeamlineError, choices, error_from
+from seamline.schema.api import Link
+from seamline.schema.diff import Diff
+from seamline.schema.job import Artifact, Dataset, Event, Job, JobRequest, Model, Page, State
+from seamline.schema.options import Options
+from seamline.schema.report import Report
+
+StrPath = str | os.PathLike[str]
+GivenOptions = Options | Mapping[str, Any] | None
+
+_DEFAULT_SERVER = "http://127.0.0.1:8000"
+_POLL_SECONDS = 30.0
+_CANCEL_SECONDS = 5.0
+
+
+class Client:
+    """Calls raise the errors of `seamline.errors`, and retry while the server is away."""
+
+    def __init__(
+        self,
+        server: str | None = None,
+        *,
+        key: str | None = None,
+        retry_seconds: float | None = None,
+        on_retry: Callable[[str], None] | None = None,
+        on_transfer: Callable[[transfer.Transfer], None] | None = None,
+    ) -> None:
+        """`server` and `key` default to SEAMLINE_SERVER and SEAMLINE_API_KEY."""
+        server = server or os.environ.get("SEAMLINE_SERVER") or _DEFAULT_SERVER
+        self._server = Connection(server, key or os.environ.get("SEAMLINE_API_KEY"), retry_seconds, on_retry)
+        self._on_transfer = on_transfer or (lambda _: None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._server.close()
+
+    def optimize(
+        self,
+        model: StrPath,
+        output: StrPath | None,
+        options: GivenOptions = None,
+        *,
+        samples: StrPath | None = None,
+        labels: Mapping[str, str] | None = None,
+        priority: int = 0,
+        on_submit: Callable[[Job], None] | None = None,
+        on_event: Callable[[Event], None] | None = None,
+    ) -> Report:
+        """Upload, submit, follow and download. If it is interrupted, it cancels its job."""
+        _request("", options, None, labels, priority, None)
+        if output is not None:
+            _make_folder(Path(output))
+        dataset_id = None if samples is None else self.upload_dataset(samples).id
+        request = _request(self.upload_model(model).id, options, dataset_id, labels, priority, None)
+        key, job = str(uuid.uuid4()), None
+        try:
+            job = self._submit(request, key)
+            if on_submit:
+                on_submit(job)
+            for event in self.events(job.id):
+                if on_event:
+                    on_event(event)
+        except KeyboardInterrupt:
+            with self._in_haste(), contextlib.suppress(SeamlineError):
+                # The key names the job even if the answer to its submission was lost.
+                self.cancel((job or self._submit(request, key)).id)
+            raise
+        if output is not None:
+            _refuse_overwriting(Path(output), self.artifacts(job.id), (model, samples))
+        return self.result(job.id, output)
+
+    def upload_model(self, path: StrPath) -> Model:
+        """An .onnx file with its external data, a folder that holds one, or an archive."""
+        return transfer.upload(self._server, "model", Model, model_payload(Path(path)), self._on_transfer)
+
+    def upload_dataset(self, path: StrPath) -> Dataset:
+        """An .npz file with an array per input, or an archive or a folder of them."""
+        return transfer.upload(
+            self._server, "dataset", Dataset, dataset_payload(Path(path)), self._on_transfer
+        )
+
+    def submit(
+        self,
+        model_id: str,
+        options: GivenOptions = None,
+        *,
+        dataset_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        priority: int = 0,
+        webhook: str | Mapping[str, str] | None = None,
+        idempotency_key: str | None = None,
+    ) -> Job:
+        request = _request(model_id, options, dataset_id, labels, priority, webhook)
+        return self._submit(request, idempotency_key or str(uuid.uuid4()))
+
+    def job(self, job_id: str) -> Job:
+        return self._server.call(Job, "GET", _path(job_id))
+
+    def jobs(self, *, state: State | None = None, labels: Mapping[str, str] | None = None) -> Iterator[Job]:
+        """Newest first. Pages are fetched as they are needed."""
+        query: dict[str, Any] = {"label": [f"{name}={value}" for name, value in (labels or {}).items()]}
+        if state is not None:
+            query["state"] = state
+        while True:
+            page = self._server.call(Page[Job], "GET", "/v1/jobs", params=query)
+            yield from page.items
+            if page.next_cursor is None:
+                return
+            query["cursor"] = page.next_cursor
+
+    def events(self, job_id: str, *, after: int = 0) -> Iterator[Event]:
+        """The job's log as it grows, each event once, until the job has ended."""
+        return events.follow(self._server, _path(job_id), after)
+
+    def wait(self, job_id: str, timeout: float | None = None) -> Job:
+        """The job, once it has ended or `timeout` seconds have passed."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while True:
+            seconds = min(_POLL_SECONDS, max(0, deadline - time.monotonic()))
+            job = self._server.call(Job, "GET", _path(job_id), params={"wait": f"{seconds:.3f}"})
+            if job.ended or time.monotonic() >= deadline:
+                return job
+
+    def result(self, job_id: str, output: StrPath | None = None) -> Report:
+        """Wait, download the artifacts into `output`, and then return the report or raise the job's error."""
+        job = self.wait(job_id)
+        if job.state == "cancelled":
+            raise JobCancelledError(f"Job {job.id} was cancelled.")
+        if output is not None:
+            self.download(job_id, output)
+        if job.error is None:
+            return self.report(job_id)
+        error = error_from(job.error.code, job.error.detail)
+        if job.summary is not None:
+            error.report = self.report(job_id)
+        raise error
+
+    def cancel(self, job_id: str) -> Job:
+        return self._server.call(Job, "POST", f"{_path(job_id)}/cancel")
+
+    def report(self, job_id: str) -> Report:
+        return self._server.call(Report, "GET", f"{_path(job_id)}/report")
+
+    def diff(self, before_id: str, after_id: str) -> Diff:
+        return self._server.call(Diff, "GET", f"{_path(after_id)}/diff", params={"against": before_id})
+
+    def artifacts(self, job_id: str) -> list[Artifact]:
+        return self._server.call(list[Artifact], "GET", f"{_path(job_id)}/artifacts")
+
+    def download(self, job_id: str, folder: StrPath, names: Iterable[str] | None = None) -> list[Path]:
+        """All artifacts, or the named ones, each checked against its SHA-256."""
+        listed = {artifact.name: artifact for artifact in self.artifacts(job_id)}
+        wanted = list(listed if names is None else names)
+        for name in wanted:
+            if name not in listed:
+                raise InputError(f"The job has no artifact '{name}'. {choices(name, listed)}")
+        _make_folder(Path(folder))
+        return [
+            transfer.download(self._server, _path(job_id), listed[name], Path(folder), self._on_transfer)
+            for name in wanted
+        ]
+
+    def link(self, job_id: str, name: str = "report.html", *, seconds: int | None = None) -> Link:
+        """A short-lived address of an artifact that needs no key."""
+        query = {} if seconds is None else {"seconds": seconds}
+        return self._server.call(
+            Link, "POST", f"{_path(job_id)}/artifacts/{segment(name)}/link", params=query
+        )
+
+    def _submit(self, request: JobRequest, key: str) -> Job:
+        body = request.model_dump(mode="json", exclude_unset=True)
+        return self._server.call(Job, "POST", "/v1/jobs", json=body, headers={"Idempotency-Key": key})
+
+    @contextlib.contextmanager
+    def _in_haste(self) -> Iterator[None]:
+        usual, self._server.retry_seconds = self._server.retry_seconds, _CANCEL_SECONDS
+        try:
+            yield
+        finally:
+            self._server.retry_seconds = usual
+
+
+def _path(job_id: str) -> str:
+    return f"/v1/jobs/{segment(job_id)}"
+
+
+def _request(
+    model_id: str,
+    options: GivenOptions,
+    dataset_id: str | None,
+    labels: Mapping[str, str] | None,
+    priority: int,
+    webhook: str | Mapping[str, str] | None,
+) -> JobRequest:
+    parsed = options if isinstance(options, Options) else Options.parse(options or {})
+    rest = {"dataset_id": dataset_id, "labels": labels, "priority": priority, "webhook": webhook}
+    given = {name: value for name, value in rest.items() if value}
+    return JobRequest.parse(parsed.model_dump(exclude_unset=True) | given | {"model_id": model_id})
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"The folder {folder} cannot be made: {error.strerror}. Choose another.") from None
+
+
+def _refuse_overwriting(folder: Path, artifacts: Iterable[Artifact], given: Iterable[StrPath | None]) -> None:
+    sources = {Path(path).resolve() for path in given if path is not None}
+    for artifact in artifacts:
+        if (folder / artifact.name).resolve() in sources:
+            raise InputError(
+                f"The artifact {artifact.name} would replace the job's input. Choose another folder."
+            )
