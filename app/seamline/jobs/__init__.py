@@ -1,1 +1,1 @@
-"""Durable workflows, the worker and its heartbeats."""
+"""The worker, its durable workflows, and the watch over dead workers and waiting jobs."""

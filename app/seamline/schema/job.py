@@ -134,6 +134,7 @@ class WorkerBackend(Frozen):
     name: str
     version: str
     needs_gpu: bool = False
+    makes_engines: bool = False
 
 
 class Worker(Frozen):

@@ -37,17 +37,17 @@ class Blobs:
         self._database = database
         self._objects = objects
 
-    def put(self, project: str, source: Path, sha256: str | None = None) -> Blob:
-        """Store a file, unless the project has it. Pass `sha256` only if you computed it yourself."""
+    def put(self, project: str, source: Path, sha256: str | None = None, *, final: bool = False) -> Blob:
+        """Store a file, unless the project has it. Pass `sha256` only if you computed it yourself.
+
+        `final` promises that nobody writes to the file again, so that a folder can link it and not copy it.
+        """
         blob = Blob(sha256 or file_sha256(source), source.stat().st_size)
-        with self._database.write() as connection:
-            if connection.execute(
-                blobs.update().where(_is(project, blob.sha256)).values(used_at=Now())
-            ).rowcount:
-                return blob
+        if self.keep(project, blob.sha256):
+            return blob
         # No location is used twice, so a sweep that is removing an earlier copy cannot hit this one.
         location = f"{PREFIX}/{_folder(project)}/{blob.sha256}.{secrets.token_hex(6)}"
-        self._objects.put(location, source)
+        self._objects.put(location, source, final=final)
         insert = self._database.insert(blobs).values(
             project=project, sha256=blob.sha256, location=location, size=blob.size, used_at=Now()
         )
@@ -56,6 +56,12 @@ class Blobs:
         if kept is None:
             self._objects.delete(location)
         return blob
+
+    def keep(self, project: str, *hashes: str) -> bool:
+        """Begin the grace period of these blobs anew. False if one of them is not stored."""
+        update = blobs.update().where(blobs.c.project == project, blobs.c.sha256.in_(hashes))
+        with self._database.write() as connection:
+            return connection.execute(update.values(used_at=Now())).rowcount == len(set(hashes))
 
     def stream(self, project: str, sha256: str, start: int = 0, end: int | None = None) -> Iterator[bytes]:
         """The bytes from `start` up to, not including, `end`, about a MiB at a time."""

@@ -41,7 +41,7 @@ def check_schema(database: Database) -> None:
 
 
 def _is_current(database: Database) -> bool:
-    """Revisions are numbered. A later one will do, because a migration keeps the release before it working."""
+    """Revisions are numbered. A later one will do: a migration keeps the release before it working."""
     head = max(path.name[:4] for path in (MIGRATIONS / "versions").glob("[0-9]*.py"))
     with database.read() as connection:
         if not sa.inspect(connection).has_table("alembic_version"):

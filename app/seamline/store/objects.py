@@ -38,7 +38,13 @@ class Objects:
             self.folder = Path(url.removeprefix("file://")).absolute()
             self._store = LocalStore(self.folder, mkdir=True)
 
-    def put(self, location: str, source: Path) -> None:
+    def put(self, location: str, source: Path, *, final: bool = False) -> None:
+        if final and self.folder is not None:
+            # The link fails across file systems, and then the file is copied.
+            with contextlib.suppress(OSError):
+                (self.folder / location).parent.mkdir(parents=True, exist_ok=True)
+                (self.folder / location).hardlink_to(source)
+                return
         part_bytes = max(_PART_BYTES, source.stat().st_size // _MAX_PARTS)
         with translated():
             obstore.put(self._store, location, source, chunk_size=part_bytes, max_concurrency=3)

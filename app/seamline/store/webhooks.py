@@ -6,12 +6,43 @@ import base64
 import binascii
 
 import httpx
+import sqlalchemy as sa
 
 from seamline.errors import InvalidOptionsError
-from seamline.schema.job import Webhook
+from seamline.schema.job import Job, Webhook
+from seamline.store.database import Database
+from seamline.store.history import read_job
 from seamline.store.settings import ServiceSettings
+from seamline.store.tables import jobs, webhook_deliveries
 
 _MIN_SECRET_BYTES = 24
+
+
+class Deliveries:
+    """A delivery turns pending in the transaction that ends its job, so none is forgotten."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def untried(self) -> list[str]:
+        """The ids of their jobs."""
+        c = webhook_deliveries.c
+        with self._database.read() as connection:
+            return list(connection.scalars(sa.select(c.job_id).where(c.state == "pending", c.attempts == 0)))
+
+    def pending(self, job_id: str) -> tuple[Job, Webhook] | None:
+        c = webhook_deliveries.c
+        query = sa.select(jobs, c.url, c.secret).join(webhook_deliveries)
+        with self._database.read() as connection:
+            row = connection.execute(query.where(c.job_id == job_id, c.state == "pending")).first()
+        return None if row is None else (read_job(row), Webhook(url=row.url, secret=row.secret))
+
+    def record(self, job_id: str, attempt: int, state: str, detail: str) -> None:
+        c = webhook_deliveries.c
+        update = webhook_deliveries.update().where(c.job_id == job_id, c.state == "pending")
+        secret = c.secret if state == "pending" else None
+        with self._database.write() as connection:
+            connection.execute(update.values(attempts=attempt, state=state, detail=detail, secret=secret))
 
 
 def check_webhook(webhook: Webhook, settings: ServiceSettings) -> tuple[httpx.URL, bytes]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 
 import sqlalchemy as sa
 
@@ -34,6 +35,14 @@ class Workers:
         """For a worker that is known to be gone, so that nobody waits for its silence."""
         with self._database.write() as connection:
             connection.execute(workers.update().where(workers.c.id == id).values(expires_at=0))
+
+    def dead(self, ids: Collection[str], *, trust_silence: bool) -> set[str]:
+        """Which of these are known to be gone or, with `trust_silence`, have been silent too long."""
+        query = sa.select(workers.c.id).where(workers.c.id.in_(ids))
+        with self._database.read() as connection:
+            if trust_silence:
+                return set(ids) - set(connection.scalars(query.where(workers.c.expires_at > Now())))
+            return set(connection.scalars(query.where(workers.c.expires_at == 0)))
 
 
 def live_workers(connection: sa.Connection) -> tuple[Worker, ...]:

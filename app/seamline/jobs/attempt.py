@@ -1,0 +1,172 @@
+"""One worker's run of one job."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from seamline.errors import (
+    DiskFullError,
+    JobCancelledError,
+    QuotaError,
+    SeamlineError,
+    TimeLimitError,
+    UnavailableError,
+)
+from seamline.jobs.cluster_builder import ClusterBuilder
+from seamline.jobs.journal import Journal
+from seamline.jobs.patience import Patience
+from seamline.jobs.reuse import is_repeatable, result_key, reuse
+from seamline.jobs.runners import Runners
+from seamline.jobs.shared_build import failure_of
+from seamline.jobs.site import Site
+from seamline.jobs.workflows import Workflows
+from seamline.pipeline.task import Task
+from seamline.schema.job import Artifact
+from seamline.schema.options import Options
+from seamline.schema.report import Report
+from seamline.store.metrics import Counter, Name
+from seamline.store.objects import translated
+from seamline.store.queue import Claim
+from seamline.store.results import Result
+
+logger = logging.getLogger(__name__)
+
+
+class Attempt:
+    def __init__(self, site: Site, workflows: Workflows, runners: Runners, claim: Claim) -> None:
+        self.claim = claim
+        self._site = site
+        self._store = site.store
+        self._workflows = workflows
+        self._runners = runners
+        self._cancel = threading.Event()
+        self._abandoned = threading.Event()
+        self._patiently = Patience(self._cancel, site.store.settings.outage_seconds)
+        self._lookups: collections.Counter[tuple[Name, str]] = collections.Counter()
+
+    def abandon(self) -> None:
+        """Stop the work and publish nothing: the job was cancelled, or is for another worker to finish."""
+        self._abandoned.set()
+        self._cancel.set()
+
+    def run(self) -> None:
+        job, publish = self.claim.job, self._store.results.publish
+        logger.info("Job started.", extra={"job_id": job.id, "project": self.claim.project})
+        with contextlib.ExitStack() as cleanup, contextlib.suppress(JobCancelledError):
+            result = self._result(cleanup)
+            if self._abandoned.is_set():
+                return
+            try:
+                Patience(self._abandoned)(publish, self.claim, result)
+            except (QuotaError, DiskFullError) as error:
+                cleanup.close()
+                result = Result(error=failure_of(error))
+                Patience(self._abandoned)(publish, self.claim, result)
+            outcome = result.error.code if result.error else "succeeded"
+            logger.info("Job ended: %s.", outcome, extra={"job_id": job.id, "project": self.claim.project})
+
+    def _result(self, cleanup: contextlib.ExitStack) -> Result:
+        """`cleanup` runs when the result is out, so that nobody waits for it."""
+        seconds = self._store.settings.job_seconds
+        # The child's own limit is not watched while it waits for its builds.
+        alarm = threading.Timer(seconds, self._cancel.set)
+        alarm.daemon = True
+        alarm.start()
+        try:
+            with Journal(self._store, self.claim.lease) as journal:
+                return self._produce(cleanup.enter_context(self._site.workspace.folder()), journal, cleanup)
+        except JobCancelledError:
+            detail = f"The job was stopped at its time limit of {seconds:g} s (SEAMLINE_JOB_SECONDS)."
+            return Result(error=failure_of(TimeLimitError(detail)))
+        except Exception as error:
+            cleanup.close()
+            return Result(error=failure_of(error))
+        finally:
+            alarm.cancel()
+
+    def _produce(self, folder: Path, journal: Journal, cleanup: contextlib.ExitStack) -> Result:
+        output = folder / "output"
+        output.mkdir()
+        key = result_key(self.claim, self._site.advert, self._store.settings.pipeline_config())
+        if key is not None:
+            found = self._patiently(reuse, self._store, self.claim, key, output)
+            self._count("job", hit=found is not None)
+            if found is not None:
+                earlier, report, shared = found
+                journal.add(f"Reusing the result of job {earlier}.")
+                artifacts = (*shared, *self._store_artifacts(output))
+                return Result(None, report.summary, artifacts, None, earlier, self._counters(report))
+        report = self._run_pipeline(folder, output, journal, cleanup)
+        key = key if is_repeatable(report) else None
+        return Result(
+            report.failure, report.summary, self._store_artifacts(output), key, None, self._counters(report)
+        )
+
+    def _run_pipeline(
+        self, folder: Path, output: Path, journal: Journal, cleanup: contextlib.ExitStack
+    ) -> Report:
+        job, project, store = self.claim.job, self.claim.project, self._store
+        options = Options.parse(job.options)
+        runner = cleanup.enter_context(self._runners.lend())
+        offers = self._site.advert.backends
+        if options.kind == "compile" and any(o.makes_engines for o in offers if o.name in options.backends):
+            self._site.compilers.prepare(project)
+        baseline_id = options.gates.no_regression_against
+        task = Task(
+            model=self._fetch(job.model_id, folder / "model"),
+            samples=self._fetch(job.dataset_id, folder / "samples") if job.dataset_id else None,
+            options=options,
+            output=output,
+            workspace=folder / "work",
+            model_name=job.model_name,
+            baseline=self._patiently(store.jobs.report, project, baseline_id) if baseline_id else None,
+            config=store.settings.pipeline_config(),
+        )
+        task.workspace.mkdir()
+        builder = ClusterBuilder(self._site, self._workflows, self.claim, self._cancel, journal.add)
+        cache = self if options.cache else None
+        return runner.run(task, on_progress=journal.add, builder=builder, cache=cache, cancel=self._cancel)
+
+    def get(self, key: str, into: Path) -> bool:
+        """The pipeline's cache. A damaged or unreachable entry costs a build, never the job."""
+        try:
+            hit = self._store.cache.get(self.claim.project, key, into)
+        except SeamlineError as error:
+            logger.warning("The cache could not be read: %s", error, extra={"job_id": self.claim.job.id})
+            hit = False
+        self._count("pipeline", hit=hit)
+        return hit
+
+    def put(self, key: str, source: Path) -> None:
+        with contextlib.suppress(UnavailableError):
+            self._store.cache.put(self.claim.project, key, source)
+
+    def _fetch(self, sha256: str, into: Path) -> Path:
+        self._patiently(self._store.blobs.fetch, self.claim.project, sha256, into)
+        return into
+
+    def _store_artifacts(self, output: Path) -> tuple[Artifact, ...]:
+        def put(path: Path) -> Artifact:
+            blob = self._patiently(self._store.blobs.put, self.claim.project, path, final=True)
+            return Artifact(name=path.name, size=blob.size, sha256=blob.sha256)
+
+        # A link could lead to any file that this process may read.
+        with translated():
+            files = [path for path in output.iterdir() if path.is_file() and not path.is_symlink()]
+        with ThreadPoolExecutor(4, thread_name_prefix="artifact") as threads:
+            return tuple(threads.map(put, files))
+
+    def _count(self, cache: str, *, hit: bool) -> None:
+        self._lookups["cache_hits" if hit else "cache_misses", cache] += 1
+
+    def _counters(self, report: Report) -> tuple[Counter, ...]:
+        lookups = (Counter(name, label, count) for (name, label), count in self._lookups.items())
+        return (
+            *lookups,
+            *(Counter("stage_seconds", stage, 1, spent) for stage, spent in report.timings.items()),
+        )

@@ -1,0 +1,69 @@
+"""A worker's compiler processes."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from seamline.errors import JobCancelledError
+from seamline.pipeline.builder import LocalBuilder
+from seamline.schema.build import BuildRequest, BuildResult
+from seamline.schema.config import PipelineConfig
+
+
+@dataclass
+class _Compiler:
+    builder: LocalBuilder
+    project: str | None = None
+
+
+class Compilers:
+    """At most `size` builds run at once. A process stays warm between builds, and serves one project."""
+
+    def __init__(self, config: PipelineConfig, size: int) -> None:
+        self.size = size
+        self._config = config
+        self._idle = [_Compiler(LocalBuilder(config)) for _ in range(size)]
+        self._returned = threading.Condition()
+
+    def prepare(self, project: str) -> None:
+        """Have a process start up for this project, while its job is still reading the model."""
+        with self._returned:
+            if self._idle:
+                compiler = self._take(project)
+                self._idle.append(compiler)
+
+    def build(self, project: str, request: BuildRequest, cancel: threading.Event) -> BuildResult:
+        with self._lent(project, cancel) as builder:
+            return builder.build([request], cancel=cancel)[0]
+
+    def close(self) -> None:
+        with self._returned:
+            while self._idle:
+                self._idle.pop().builder.close()
+
+    @contextlib.contextmanager
+    def _lent(self, project: str, cancel: threading.Event) -> Iterator[LocalBuilder]:
+        with self._returned:
+            while not self._returned.wait_for(lambda: self._idle, timeout=0.1):
+                if cancel.is_set():
+                    raise JobCancelledError("The job was cancelled.")
+            compiler = self._take(project)
+        try:
+            yield compiler.builder
+        finally:
+            with self._returned:
+                self._idle.append(compiler)
+                self._returned.notify()
+
+    def _take(self, project: str) -> _Compiler:
+        """The project's own, or else the one that has been idle longest."""
+        compiler = next((c for c in reversed(self._idle) if c.project == project), self._idle[0])
+        self._idle.remove(compiler)
+        if compiler.project != project:
+            compiler.builder.close()
+            compiler = _Compiler(LocalBuilder(self._config), project)
+            compiler.builder.warm()
+        return compiler

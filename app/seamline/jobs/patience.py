@@ -1,0 +1,42 @@
+"""Waiting out an outage of the database or the blob store."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
+
+from seamline.errors import JobCancelledError, UnavailableError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
+
+
+@dataclass(frozen=True)
+class Patience:
+    """Calls a function again while it meets an outage, for `seconds` or until `stop` is set."""
+
+    stop: threading.Event
+    seconds: float = math.inf
+
+    def __call__(self, function: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
+        deadline, pause = time.monotonic() + self.seconds, _FIRST_PAUSE
+        while True:
+            try:
+                return function(*arguments, **named)
+            except UnavailableError as error:
+                if time.monotonic() > deadline:
+                    raise
+                if pause == _FIRST_PAUSE:
+                    logger.warning("Waiting out an outage: %s", error.__cause__ or error)
+            if self.stop.wait(pause):
+                raise JobCancelledError("The work was stopped.")
+            pause = min(pause * 2, _LONGEST_PAUSE)

@@ -1,0 +1,96 @@
+"""Running a build that the worker of a job has offered to all."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from pathlib import Path
+
+from seamline.errors import JobCancelledError, SeamlineError
+from seamline.jobs.patience import Patience
+from seamline.jobs.routine import Routine
+from seamline.jobs.site import Site
+from seamline.schema.build import BuildRequest, BuildResult
+from seamline.schema.job import Worker
+from seamline.schema.report import Failure
+from seamline.store.builds import BuildId, Order, Outcome
+from seamline.store.submissions import digest
+
+logger = logging.getLogger(__name__)
+
+_PATHS = ("onnx", "weights", "engine", "timing_cache")
+
+
+def build_queue(worker: Worker, backend: str, targets: tuple[str, ...] = ()) -> str:
+    """The name that is shared by the workers whose engines for these targets can stand in for this one's."""
+    offer = next(offer for offer in worker.backends if offer.name == backend)
+    gpu = "+".join(targets or (worker.device.capability,)) if offer.needs_gpu and worker.device else "any"
+    return f"build {backend} {gpu} {digest(offer.version, worker.versions)[:16]}"
+
+
+def build_queues(worker: Worker) -> list[str]:
+    return [build_queue(worker, offer.name) for offer in worker.backends if offer.makes_engines]
+
+
+def moved(request: BuildRequest, folder: Path) -> BuildRequest:
+    """The request with its files in another folder. The weights keep their name, which the graph holds."""
+    names = {field: f"{field}.seamline" for field in _PATHS if getattr(request, field) is not None}
+    if request.weights is not None:
+        names["weights"] = request.weights.name
+    return request.model_copy(update={field: folder / name for field, name in names.items()})
+
+
+def store_outcome(site: Site, id: BuildId, request: BuildRequest, result: BuildResult) -> None:
+    def stored(path: Path | None) -> str | None:
+        made = path is not None and result.fault is None and path.is_file()
+        return site.store.blobs.put(id.project, path).sha256 if path and made else None
+
+    files = {"engine": stored(request.engine), "timing_cache": stored(request.timing_cache)}
+    site.store.builds.finish(id, Outcome(result=result, worker_id=site.advert.id, **files))
+
+
+def run_shared_build(site: Site, id: BuildId) -> None:
+    """Leaves an outcome, unless the job has ended or this worker is halted."""
+    store, patiently = site.store, Patience(site.halted)
+    started = patiently(store.builds.start, id)
+    if started is None:
+        return
+    order, starts = started
+    if starts > store.settings.max_attempts:
+        lost = BuildResult(fault="crash", error=f"{starts - 1} workers were lost while they built it.")
+        patiently(store.builds.finish, id, Outcome(result=lost, worker_id=site.advert.id))
+        return
+    try:
+        _build_while_wanted(site, id, order)
+    except JobCancelledError:
+        patiently(store.builds.hand_back, id)
+    except Exception as error:
+        patiently(store.builds.finish, id, Outcome(failure=failure_of(error), worker_id=site.advert.id))
+
+
+def failure_of(error: Exception) -> Failure:
+    if isinstance(error, SeamlineError):
+        return Failure(code=error.code, detail=error.detail)
+    logger.error("A worker hit an internal error.", exc_info=error)
+    detail = f"The worker hit an internal error ({type(error).__name__}). Its log has the details."
+    return Failure(code=SeamlineError.code, detail=detail)
+
+
+def _build_while_wanted(site: Site, id: BuildId, order: Order) -> None:
+    store, cancel = site.store, threading.Event()
+    patiently = Patience(cancel, store.settings.outage_seconds)
+
+    def look() -> None:
+        if site.halted.is_set() or not store.builds.is_wanted(id):
+            cancel.set()
+
+    watch = Routine("build's watch", look, seconds=0.5)
+    watch.start()
+    try:
+        with site.workspace.folder() as folder:
+            for name, sha256 in order.files.items():
+                patiently(store.blobs.fetch, id.project, sha256, folder / name)
+            request = moved(order.request, folder)
+            patiently(store_outcome, site, id, request, site.compilers.build(id.project, request, cancel))
+    finally:
+        watch.stop()

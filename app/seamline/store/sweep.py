@@ -1,0 +1,105 @@
+"""Removing what has outlived its retention, and never what a job needs."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from seamline.errors import ConflictError, NotFoundError
+from seamline.store import tables
+from seamline.store.blobs import PREFIX
+from seamline.store.database import Now
+from seamline.store.settings import DAY
+from seamline.store.store import Store
+from seamline.store.tables import blobs, cache_entries, jobs
+
+_SIGNALS_KEPT = 10_000
+
+
+def sweep(store: Store) -> None:
+    """Safe beside any other work, another sweep included. Each step is a short transaction."""
+    settings = store.settings
+    with store.database.read() as connection:
+        now = connection.execute(sa.select(Now())).scalar_one()
+    old = now - settings.retention_days * DAY
+    _sweep_jobs_and_sources(store, old)
+    _sweep_cache(store, old)
+    newest_signal = sa.select(sa.func.max(tables.signals.c.id)).scalar_subquery()
+    for table, expired in (
+        (tables.uploads, tables.uploads.c.updated_at < now - settings.upload_retention_seconds),
+        (tables.audit, tables.audit.c.at < now - settings.audit_retention_days * DAY),
+        (tables.workers, tables.workers.c.seen_at < now - DAY),
+        (tables.signals, tables.signals.c.id < newest_signal - _SIGNALS_KEPT),
+    ):
+        with store.database.write() as connection:
+            connection.execute(table.delete().where(expired))
+    _sweep_blobs(store, now - settings.sweep_grace_seconds)
+    _sweep_objects(store, now - settings.sweep_grace_seconds)
+    _remove_older(settings.scratch_dir.iterdir(), now - settings.upload_retention_seconds)
+
+
+def _rows(store: Store, query: sa.Select[Any]) -> list[sa.Row[Any]]:
+    with store.database.read() as connection:
+        return list(connection.execute(query))
+
+
+def _sweep_jobs_and_sources(store: Store, old: float) -> None:
+    deliveries = tables.webhook_deliveries.c
+    undelivered = sa.exists().where(deliveries.job_id == jobs.c.id, deliveries.state == "pending")
+    for owner, table, expired in (
+        (store.jobs, jobs, (jobs.c.ended_at < old) & ~undelivered),
+        (store.models, tables.models, tables.models.c.used_at < old),
+        (store.datasets, tables.datasets, tables.datasets.c.used_at < old),
+    ):
+        for project, id in _rows(store, sa.select(table.c.project, table.c.id).where(expired)):
+            # Deleting refuses what an unfinished job needs.
+            with contextlib.suppress(ConflictError, NotFoundError):
+                owner.delete(project, id)
+
+
+def _sweep_cache(store: Store, old: float) -> None:
+    c = cache_entries.c
+    newer_bytes = sa.func.sum(c.size).over(partition_by=c.project, order_by=(c.used_at.desc(), c.key))
+    ranked = sa.select(c.project, c.key, newer_bytes.label("bytes")).subquery()
+    excess = sa.select(ranked.c.project, ranked.c.key).where(ranked.c.bytes > store.settings.max_cache_bytes)
+    with store.database.write() as connection:
+        connection.execute(
+            cache_entries.delete().where((c.used_at < old) | sa.tuple_(c.project, c.key).in_(excess))
+        )
+
+
+def _sweep_blobs(store: Store, old: float) -> None:
+    references = [
+        sa.exists().where(*(element.parent == element.column for element in key.elements))
+        for table in tables.metadata.sorted_tables
+        for key in table.foreign_key_constraints
+        if key.referred_table is blobs
+    ]
+    unused = sa.and_(blobs.c.used_at < old, *(~reference for reference in references))
+    for (location,) in _rows(store, sa.select(blobs.c.location).where(unused)):
+        with store.database.write() as connection:
+            removed = connection.execute(blobs.delete().where(blobs.c.location == location, unused)).rowcount
+        if removed:
+            store.objects.delete(location)
+
+
+def _sweep_objects(store: Store, old: float) -> None:
+    """What a writer left when it died before its row was committed, or in mid-write."""
+    for batch in store.objects.older_than(old, PREFIX):
+        known = _rows(store, sa.select(blobs.c.location).where(blobs.c.location.in_(batch)))
+        for location in set(batch) - {row.location for row in known}:
+            store.objects.delete(location)
+    if store.objects.folder is not None:
+        _remove_older(store.objects.folder.glob(f"{PREFIX}/*/*#*"), old)
+
+
+def _remove_older(paths: Iterable[Path], old: float) -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            if path.stat().st_mtime < old:
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
