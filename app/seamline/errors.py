@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-_CHOICES_SHOWN = 30
+_CHOICES_SHOWN = 40
 _BY_CODE: dict[str, type[SeamlineError]] = {}
 
 
