@@ -17,17 +17,28 @@ _FORM = {
     "required": ["file"],
     "additionalProperties": False,
 }
+_EVENT = {
+    "type": "object",
+    "properties": {
+        "id": {"type": "string"},
+        "data": {
+            "type": "string",
+            "contentMediaType": "application/json",
+            "contentSchema": {"$ref": "#/components/schemas/Event"},
+        },
+    },
+}
 
 RAW_BODY = {"requestBody": {"required": True, "content": _RAW}}
 FILE_BODY = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}, **_RAW}}}
 UNCHANGED: Responses = {304: {"description": "If-None-Match named the ETag."}}
 DOWNLOAD: Responses = {
-    200: {"description": "The whole file.", "content": {**_RAW, "*/*": {"schema": _BYTES}}},
-    206: {"description": "The range that was asked for.", "content": {**_RAW, "*/*": {"schema": _BYTES}}},
+    200: {"description": "The whole file.", "content": {**_RAW, "*/*": {}}},
+    206: {"description": "The range that was asked for.", "content": {**_RAW, "*/*": {}}},
     **UNCHANGED,
 }
 EVENT_STREAM: Responses = {
-    200: {"description": "The events.", "content": {"text/event-stream": {"schema": {"type": "string"}}}},
+    200: {"description": "The events.", "content": {"text/event-stream": {"schema": _EVENT}}},
     204: {"description": "The job has ended, and you have its last event."},
 }
 

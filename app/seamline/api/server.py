@@ -8,10 +8,12 @@ import logging
 import signal
 import socket
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 
 import uvicorn
 from prometheus_client import start_http_server
+from pydantic.warnings import UnsupportedFieldAttributeWarning
 
 from seamline.api import logs
 from seamline.api.app import create_app
@@ -29,6 +31,8 @@ _KEEP_ALIVE_SECONDS = 75
 
 def serve(settings: ApiSettings) -> None:
     logs.configure(settings.log_level, settings.log_format)
+    # FastAPI silences this while it defines a route, but our schemas are built later, on first use.
+    warnings.filterwarnings("ignore", category=UnsupportedFieldAttributeWarning)
     slots = settings.workers * settings.worker_slots
     settings = settings.model_copy(update={"worker_slots": slots or settings.worker_slots})
     with Store.open(settings) as store, contextlib.ExitStack() as stack:
