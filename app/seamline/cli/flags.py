@@ -12,7 +12,7 @@ import typer
 Many = list[str] | None
 
 
-def _flag(panel: str, names: str, metavar: str | None, text: str) -> Any:
+def _flag(panel: str, names: str, metavar: str, text: str) -> Any:
     return typer.Option(*names.split(), metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
 
 
@@ -45,17 +45,17 @@ class Flags:
     backend: Annotated[Many, _build("--backend", "NAME", "tensorrt-rtx, tensorrt, or another.")] = None
     targets: Annotated[Many, _build("--target", "SM", "A compute capability, like sm89.")] = None
     precision: Annotated[str | None, _build("--precision", "TYPE", "fp32 (default), fp16 or bf16.")] = None
-    fp16: Annotated[bool, _build("--fp16", None, "The same as --precision fp16.")] = False
-    bf16: Annotated[bool, _build("--bf16", None, "The same as --precision bf16.")] = False
-    tf32: Annotated[bool | None, _build("--tf32/--noTF32", None, "Let FP32 products use TF32.")] = None
+    fp16: Annotated[bool, _build("--fp16", "", "The same as --precision fp16.")] = False
+    bf16: Annotated[bool, _build("--bf16", "", "The same as --precision bf16.")] = False
+    tf32: Annotated[bool | None, _build("--tf32/--noTF32", "", "Let FP32 products use TF32.")] = None
     exclude_ops: Annotated[Many, _build("--exclude-op", "OP", "Leave an operator to ONNX Runtime.")] = None
     exclude_nodes: Annotated[Many, _build("--exclude-node", "NAME", "Likewise a node; * and ? match.")] = None
     min_partition_size: Annotated[
         int | None, _build("--min-partition-size", "N", "Keep regions by their count of nodes, not by cost.")
     ] = None
-    require_full: Annotated[bool | None, _build("--require-full", None, "Fail on any fallback.")] = None
-    rewrite: Annotated[bool | None, _build("--rewrite/--no-rewrite", None, "Fold and rewrite nodes.")] = None
-    cache: Annotated[bool | None, _build("--cache/--no-cache", None, "Reuse earlier jobs' work.")] = None
+    require_full: Annotated[bool | None, _build("--require-full", "", "Fail on any fallback.")] = None
+    rewrite: Annotated[bool | None, _build("--rewrite/--no-rewrite", "", "Fold and rewrite nodes.")] = None
+    cache: Annotated[bool | None, _build("--cache/--no-cache", "", "Reuse earlier jobs' work.")] = None
     exports: Annotated[Many, _build("--export", "FORMAT", "Also write epcontext or triton.")] = None
 
     min_flop_share: Annotated[
@@ -66,9 +66,9 @@ class Flags:
     max_error: Annotated[float | None, _gate("--max-error", "X", "The largest absolute error.")] = None
     max_artifact_bytes: Annotated[int | None, _gate("--max-artifact-bytes", "N", "Of a bundle.")] = None
     verification_passed: Annotated[
-        bool | None, _gate("--verification-passed", None, "Inconclusive is not enough.")
+        bool | None, _gate("--verification-passed", "", "Inconclusive is not enough.")
     ] = None
-    engines_executed: Annotated[bool | None, _gate("--engines-executed", None, "Needs a GPU.")] = None
+    engines_executed: Annotated[bool | None, _gate("--engines-executed", "", "Needs a GPU.")] = None
     max_latency_ms: Annotated[float | None, _gate("--max-latency-ms", "MS", "At p50. Needs a GPU.")] = None
     min_speedup: Annotated[float | None, _gate("--min-speedup", "X", "Over ONNX Runtime. Needs a GPU.")] = (
         None

@@ -94,7 +94,7 @@ class Client:
         return transfer.upload(self._server, "model", Model, model_payload(Path(path)), self._on_transfer)
 
     def upload_dataset(self, path: StrPath) -> Dataset:
-        """An .npz file with an array per input, or an archive or a folder of them."""
+        """An .npz file with an array per input, or a zip of them."""
         return transfer.upload(
             self._server, "dataset", Dataset, dataset_payload(Path(path)), self._on_transfer
         )

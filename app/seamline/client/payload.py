@@ -47,7 +47,7 @@ class Payload:
 def model_payload(path: Path) -> Payload:
     """`path` is an .onnx file, a folder that holds one, or an archive."""
     if path.is_dir():
-        models = list(_files_in(path, ".onnx"))
+        models = _models_in(path)
         if len(models) != 1:
             found = f"several ONNX models: {listed(models)}" if models else "no ONNX model"
             raise InvalidModelError(f"The folder has {found}. Name one .onnx file.")
@@ -64,12 +64,7 @@ def model_payload(path: Path) -> Payload:
 
 
 def dataset_payload(path: Path) -> Payload:
-    """`path` is an .npz file, an archive of them, or a folder of them."""
-    if not path.is_dir():
-        return _whole(path, InvalidDatasetError)
-    if files := _files_in(path, ".npz"):
-        return _tar(path.name, files)
-    raise InvalidDatasetError(f"The folder {path} has no .npz file.")
+    return _whole(path, InvalidDatasetError)
 
 
 def _whole(path: Path, refusal: type[InputError]) -> Payload:
@@ -85,13 +80,11 @@ def _whole(path: Path, refusal: type[InputError]) -> Payload:
     return Payload(path.name, ((path, size),))
 
 
-def _files_in(folder: Path, suffix: str) -> dict[str, Path]:
-    found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-    return {
-        name: path
-        for name, path in sorted(found.items())
-        if name.lower().endswith(suffix) and not is_litter(name) and "/." not in f"/{name}"
-    }
+def _models_in(folder: Path) -> list[str]:
+    names = (
+        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.suffix.lower() == ".onnx"
+    )
+    return sorted(name for name in names if not is_litter(name) and "/." not in f"/{name}")
 
 
 def _may_have_external_data(path: Path) -> bool:

@@ -1,0 +1,43 @@
+// Two jobs side by side.
+
+import { get, jobPath } from "./api.js";
+import { code, fill, h, table } from "./dom.js";
+import { count, number, percent, size } from "./words.js";
+
+const MOVES_SHOWN = 200;
+const FIGURES = [
+  ["flop_share", "Work accelerated", percent],
+  ["engines", "Engines", number],
+  ["fallback_nodes", "Fallbacks", number],
+  ["precision", "Precision", String],
+  ["verification", "Verification", String],
+  ["max_abs_error", "Largest error", (error) => (error ? error.toExponential(2) : "0")],
+  ["bundle_bytes", "Bundle", size],
+  ["latency_ms", "Latency, p50", (ms) => `${ms.toPrecision(4)} ms`],
+  ["device", "Measured on", String],
+];
+
+export async function comparePage({ view, signal }, beforeId, afterId) {
+  const diff = await get(`${jobPath(afterId)}/diff?against=${encodeURIComponent(beforeId)}`, signal);
+  const { before, after, moved } = diff;
+  const link = (id, side) => h("a", { href: `#/jobs/${id}` }, side.model_name || id);
+  const figures = FIGURES.filter(([key]) => before[key] !== null || after[key] !== null).map(([key, label, write]) => {
+    const [old, now] = [before, after].map((side) => (side[key] === null ? "none" : write(side[key])));
+    return [label, old, h("span", { class: old === now ? "soft" : "changed" }, now)];
+  });
+  const changes = [...diff.options, ...diff.versions].map((change) =>
+    [change.name, JSON.stringify(change.before), JSON.stringify(change.after)].map(code));
+  const moves = moved.slice(0, MOVES_SHOWN).map((move) => [code(move.node), move.op_type, move.before, move.after, move.reason]);
+  const card = (...content) => h("div", { class: "card" }, table(...content));
+
+  fill(view,
+    h("h1", {}, "Comparison"),
+    h("p", { class: "soft" }, before.source_sha256 === after.source_sha256 ? "Both jobs had the same model." : "The jobs had different models."),
+    card(["", "Before", "After"], [["Job", link(beforeId, before), link(afterId, after)], ...figures], false),
+    changes.length > 0 && [h("h2", {}, "Options and versions"), card(["Name", "Before", "After"], changes)],
+    h("h2", {}, "Nodes"),
+    h("p", { class: "soft" },
+      `${count(moved.length, "node")} moved, ${number(diff.added_nodes.length)} added, ${number(diff.removed_nodes.length)} removed.`,
+      moved.length > MOVES_SHOWN && ` These are the first ${MOVES_SHOWN} moves.`),
+    moves.length > 0 && card(["Node", "Operator", "From", "To", "Reason"], moves));
+}

@@ -1,0 +1,97 @@
+// One job: its progress and log while it runs, then its result and artifacts.
+
+import { events, get, jobPath, openArtifact, post } from "./api.js";
+import { bar, code, fill, guarded, h, soft, table, warning } from "./dom.js";
+import { count, hasEnded, labelBadges, modelName, number, percent, size, stateBadge, when } from "./words.js";
+
+const STAGES = ["load", "normalise", "analyse", "rewrite", "partition", "profile", "build", "verify", "measure", "package"];
+const LOG_LINES = 2000;
+
+export async function jobPage({ view, signal, maySubmit }, id) {
+  let job = await get(jobPath(id), signal);
+  const [state, actions, problem, body] = [h("span"), h("div", { class: "actions" }), h("div"), h("div")];
+  const log = h("div", { class: "card pad log", role: "log", tabIndex: 0 });
+  const open = (name) => guarded(problem, () => openArtifact(id, name));
+  fill(view,
+    h("div", { class: "split" },
+      h("div", {},
+        h("h1", {}, modelName(job), " ", state),
+        h("p", { class: "soft small" }, code(job.id), ` · ${job.kind} · ${when(job.created_at)} `, labelBadges(job))),
+      actions),
+    problem, body, h("h2", {}, "Log"), log);
+
+  const showResult = async () => {
+    const artifacts = await get(`${jobPath(id)}/artifacts`, signal);
+    fill(state, stateBadge(job.state));
+    fill(actions,
+      maySubmit && h("a", { class: "button", href: `#/again/${job.id}` }, "Run again…"),
+      job.summary && h("button", { class: "primary", onclick: open("report.html") }, "Open the report"));
+    fill(body, job.error && warning(job.error.detail), job.summary && summary(job), artifacts.length > 0 && files(artifacts, open));
+  };
+
+  const progress = hasEnded(job.state) ? null : progressCard();
+  if (progress) {
+    const cancel = guarded(problem, () => post(`${jobPath(id)}/cancel`));
+    fill(state, stateBadge(job.state));
+    fill(actions, maySubmit && h("button", { onclick: cancel }, "Cancel"));
+    fill(body, progress.element);
+  } else {
+    await showResult();
+  }
+  for await (const event of events(id, signal)) {
+    if (event) append(log, event);
+    if (event && hasEnded(event.state)) break;
+    if (event && progress) fill(state, stateBadge(event.state));
+    progress?.show(event);
+  }
+  if (progress) {
+    job = await get(jobPath(id), signal);
+    await showResult();
+  }
+}
+
+function progressCard() {
+  const [message, meter] = [h("p", { role: "status" }, "Waiting."), bar("Job")];
+  const stages = STAGES.map((stage) => h("li", {}, stage));
+  const show = (event) => {
+    fill(message, event ? event.message : "The server is not answering. Trying again…");
+    if (!event) return;
+    meter.show(event.progress);
+    for (const [index, item] of stages.entries()) {
+      item.className = index < STAGES.indexOf(event.stage) ? "past" : "";
+      item.ariaCurrent = STAGES[index] === event.stage ? "step" : null;
+    }
+  };
+  return { element: h("div", { class: "card pad" }, message, meter, h("ol", { class: "stages" }, stages)), show };
+}
+
+function append(log, event) {
+  const time = new Date(event.at).toLocaleTimeString("en-GB");
+  log.append(h("div", {}, soft(time), soft(event.type === "progress" ? event.stage : event.state), h("span", {}, event.message)));
+  if (log.childElementCount > LOG_LINES) log.firstChild.remove();
+  if (!log.matches(":hover, :focus")) requestAnimationFrame(() => (log.scrollTop = log.scrollHeight));
+}
+
+function summary({ summary, kind, started_at, ended_at, reused_from }) {
+  const fact = (label, value, note) => h("div", {}, h("dt", {}, label), h("dd", {}, value, h("small", {}, note)));
+  const seconds = (new Date(ended_at) - new Date(started_at ?? ended_at)) / 1000;
+  return [
+    h("p", { class: "verdict" }, summary.verdict),
+    h("dl", { class: "facts" },
+      fact("Work accelerated", percent(summary.flop_share), "by FLOPs"),
+      fact(kind === "plan" ? "Engines expected" : "Engines", number(summary.engines), `in ${count(summary.partitions, "partition")}`),
+      fact("Fallbacks", number(summary.fallback_nodes), `of ${count(summary.nodes, "node")}`),
+      fact("Took", `${seconds.toFixed(1)} s`, reused_from && "an earlier job's result")),
+    summary.advice.length > 0 && h("div", { class: "card pad advice" },
+      h("h3", {}, "What to do next"), h("ul", {}, summary.advice.map((advice) => h("li", {}, advice)))),
+  ];
+}
+
+function files(artifacts, open) {
+  const rows = artifacts.map(({ name, size: bytes, sha256 }) => [
+    h("button", { class: "link", onclick: open(name) }, name),
+    size(bytes),
+    h("code", { class: "soft", title: sha256 }, `${sha256.slice(0, 10)}…`),
+  ]);
+  return [h("h2", {}, "Artifacts"), h("div", { class: "card" }, table(["File", "Size", "SHA-256"], rows, false))];
+}

@@ -1,0 +1,29 @@
+"""The installed `seamline` command, with none of the developer's settings."""
+
+import os
+import subprocess
+
+from tests.service import PATIENCE, SEAMLINE
+
+
+def start(*arguments, stderr=subprocess.PIPE, **variables):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("SEAMLINE_")}
+    command = [SEAMLINE, *map(str, arguments)]
+    return subprocess.Popen(
+        command, env=environment | variables, stdout=subprocess.PIPE, stderr=stderr, text=True
+    )
+
+
+def finish(process):
+    try:
+        stdout, stderr = process.communicate(timeout=PATIENCE)
+    finally:
+        process.kill()
+    assert "Traceback" not in (stderr or "")
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def seamline(*arguments, status=0, **variables):
+    result = finish(start(*arguments, **variables))
+    assert result.returncode == status, result.stderr
+    return result
