@@ -44,7 +44,8 @@ class Engine:
         trt = library.trt
         library.take_errors()
         self._runtime = trt.Runtime(library.logger)
-        self._runtime.engine_host_code_allowed = program.version_compatible
+        if program.version_compatible:
+            self._runtime.engine_host_code_allowed = True
         path = program.files[partition.engine or ""]
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as content:
             engine = self._engine = self._runtime.deserialize_cuda_engine(content)

@@ -15,7 +15,13 @@ import numpy as np
 from seamline.errors import InputError, choices
 from seamline.schema.tensor import Tensor
 
-_NUMPY_NAMES = {"string": "object", "float4e2m1": "float4_e2m1fn", "float8e8m0": "float8_e8m0fnu"}
+_NUMPY_NAMES = {
+    "string": "object",
+    "float4e2m1": "float4_e2m1fn",
+    "float6e2m3": "float6_e2m3fn",
+    "float6e3m2": "float6_e3m2fn",
+    "float8e8m0": "float8_e8m0fnu",
+}
 
 
 @functools.cache
