@@ -109,11 +109,17 @@ class NotFullyCompiledError(JobError):
     code = "not_fully_compiled"
 
 
-class VerificationError(JobError):
+class ReportedError(JobError):
+    """The job failed at its end, so there is a report. Library calls set `report`."""
+
+    report: Any = None
+
+
+class VerificationError(ReportedError):
     code = "verification_failed"
 
 
-class GateError(JobError):
+class GateError(ReportedError):
     code = "gate_failed"
 
 
@@ -199,6 +205,12 @@ class UnavailableError(SeamlineError):
     """The database or the blob store does not answer. Trying again may help."""
 
     code = "unavailable"
+
+
+class DamagedFileError(SeamlineError):
+    """A stored file is missing, or does not match its hash."""
+
+    code = "damaged_file"
 
 
 class NoWorkerError(JobError):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from seamline.errors import ConflictError, DiskFullError, NotFoundError, QuotaError, SeamlineError
+from seamline.errors import ConflictError, DamagedFileError, DiskFullError, NotFoundError, QuotaError
 from seamline.store.blobs import PREFIX
 from tests.store.fixtures import INSPECTION, PROJECT, add_dataset, add_model, file_of, finished, submit
 
@@ -48,12 +48,14 @@ def test_projects_share_no_blob_and_no_cache_entry(store, tmp_path):
     assert (tmp_path / "engine").read_bytes() == b"engine"
 
 
-def test_a_damaged_blob_is_never_handed_on(store, tmp_path):
-    model = add_model(store)
-    store.objects.put(locations(store)[0], file_of(store, b"MODEL"))
-    with pytest.raises(SeamlineError, match="damaged"):
+@pytest.mark.parametrize("left", [b"MODEL", b"mo", b"", None])
+def test_a_damaged_blob_is_never_handed_on_and_a_new_upload_mends_it(store, tmp_path, left):
+    model, (location,) = add_model(store), locations(store)
+    store.objects.delete(location) if left is None else store.objects.put(location, file_of(store, left))
+    with pytest.raises(DamagedFileError, match="upload it again"):
         store.blobs.fetch(PROJECT, model.id, tmp_path / "model")
     assert not (tmp_path / "model").exists()
+    assert store.blobs.read(PROJECT, add_model(store).id) == b"model"
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from seamline.errors import NotFoundError
+from seamline.errors import DamagedFileError, NotFoundError
 from seamline.report.files import RENDERINGS, write_reports
 from seamline.schema.config import PipelineConfig
 from seamline.schema.job import Artifact, Worker
@@ -42,7 +42,7 @@ def reuse(store: Store, claim: Claim, key: str, output: Path) -> tuple[str, Repo
     try:
         shared = [one for one in store.jobs.artifacts(claim.project, earlier) if one.name not in RENDERINGS]
         report = store.jobs.report(claim.project, earlier)
-    except NotFoundError:
+    except (NotFoundError, DamagedFileError):
         return None
     if not store.blobs.keep(claim.project, *(artifact.sha256 for artifact in shared)):
         return None

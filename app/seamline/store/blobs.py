@@ -11,7 +11,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from seamline.errors import NotFoundError, SeamlineError
+from seamline.errors import DamagedFileError, NotFoundError
 from seamline.store.database import Database, Now
 from seamline.store.objects import Objects, translated
 from seamline.store.tables import blobs
@@ -48,18 +48,23 @@ class Blobs:
         # No location is used twice, so a sweep that is removing an earlier copy cannot hit this one.
         location = f"{PREFIX}/{_folder(project)}/{blob.sha256}.{secrets.token_hex(6)}"
         self._objects.put(location, source, final=final)
-        insert = self._database.insert(blobs).values(
-            project=project, sha256=blob.sha256, location=location, size=blob.size, used_at=Now()
+        copy = {"location": location, "used_at": Now(), "damaged": False}
+        upsert = (
+            self._database.insert(blobs)
+            .values(project=project, **vars(blob), **copy)
+            .on_conflict_do_update(index_elements=["project", "sha256"], set_=copy, where=blobs.c.damaged)
         )
         with self._database.write() as connection:
-            kept = connection.scalar(insert.on_conflict_do_nothing().returning(blobs.c.location))
+            kept = connection.scalar(upsert.returning(blobs.c.location))
         if kept is None:
             self._objects.delete(location)
         return blob
 
     def keep(self, project: str, *hashes: str) -> bool:
-        """Begin the grace period of these blobs anew. False if one of them is not stored."""
-        update = blobs.update().where(blobs.c.project == project, blobs.c.sha256.in_(hashes))
+        """Begin the grace period of these blobs anew. False if one of them is not stored whole."""
+        update = blobs.update().where(
+            blobs.c.project == project, blobs.c.sha256.in_(hashes), ~blobs.c.damaged
+        )
         with self._database.write() as connection:
             return connection.execute(update.values(used_at=Now())).rowcount == len(set(hashes))
 
@@ -69,7 +74,7 @@ class Blobs:
             row = connection.execute(sa.select(blobs).where(_is(project, sha256))).first()
         if row is None:
             raise NotFoundError("The file is no longer stored.")
-        return self._objects.stream(row.location, start, row.size if end is None else min(end, row.size))
+        return self._objects.stream(row.location, start, end if end is None else min(end, row.size))
 
     def read(self, project: str, sha256: str) -> bytes:
         return b"".join(self.stream(project, sha256))
@@ -83,9 +88,15 @@ class Blobs:
                     digest.update(chunk)
                     file.write(chunk)
             if digest.hexdigest() != sha256:
-                raise SeamlineError(f"The stored file {sha256[:12]} is damaged: it does not match its hash.")
-        except BaseException:
+                raise DamagedFileError(
+                    f"The stored file {sha256[:12]} is damaged. If it is a model or dataset, upload it again."
+                )
+        except BaseException as error:
             into.unlink(missing_ok=True)
+            if isinstance(error, DamagedFileError):
+                # The next `put` of this content replaces the copy.
+                with self._database.write() as connection:
+                    connection.execute(blobs.update().where(_is(project, sha256)).values(damaged=True))
             raise
 
 

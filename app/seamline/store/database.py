@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sqlite3
+import threading
 import zlib
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -46,6 +47,8 @@ class Database:
         self.url = _url(settings)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self.engine = _sqlite_engine(self.url) if self.is_sqlite else _postgres_engine(self.url, settings)
+        # SQLite has writers sleep and try again. Within a process, a lock passes the turn on at once.
+        self._turn_to_write = threading.RLock() if self.is_sqlite else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def read(self) -> Iterator[sa.Connection]:
@@ -56,7 +59,7 @@ class Database:
     @contextlib.contextmanager
     def write(self) -> Iterator[sa.Connection]:
         """One transaction. On SQLite it is the only writer; on PostgreSQL, lock the rows that you test."""
-        with _translated(), self.engine.begin() as connection:
+        with self._turn_to_write, _translated(), self.engine.begin() as connection:
             connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN")
             yield connection
 

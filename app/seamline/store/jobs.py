@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -20,6 +20,7 @@ from seamline.store.projects import Projects
 from seamline.store.submissions import Submission, Submissions
 from seamline.store.tables import job_events, job_labels, jobs, webhook_deliveries
 
+_COMMON = 2000
 _GET = sa.select(jobs).where(jobs.c.id == sa.bindparam("id"), jobs.c.project == sa.bindparam("project"))
 
 
@@ -59,12 +60,13 @@ class Jobs:
         given = {"project": project, "state": state, "kind": kind, "model_id": model_id}
         query = sa.select(jobs).where(*(jobs.c[name] == v for name, v in given.items() if v is not None))
         order: sa.ColumnElement[str] = jobs.c.id
-        for name, value in (labels or {}).items():
-            label = job_labels.alias()
-            query = query.join(label, label.c.job_id == jobs.c.id)
-            query = query.where(label.c.project == project, label.c.name == name, label.c.value == value)
-            # In the order of a label's index, a page costs the same however rare the label is.
-            order = label.c.job_id
+        if labels:
+            # A page walks the index of the rarest label, so it costs the same however many jobs there are.
+            rarest, *others = self._by_rarity([_labelled(project, *label) for label in labels.items()])
+            walked = rarest.subquery()
+            order = walked.c.job_id
+            query = query.join(walked, order == jobs.c.id)
+            query = query.where(*(other.where(job_labels.c.job_id == jobs.c.id).exists() for other in others))
         if cursor:
             if not re.fullmatch(r"job_[0-9a-f]+", cursor):
                 raise InputError("The cursor is not one of ours. Pass a page's next_cursor unchanged.")
@@ -145,6 +147,18 @@ class Jobs:
             self.get(project, id)
             raise NotFoundError("The job was submitted without a webhook.")
         return Delivery(**row._asdict())
+
+    def _by_rarity(self, sets: Sequence[sa.Select[str]]) -> Sequence[sa.Select[str]]:
+        if len(sets) == 1:
+            return sets
+        with self._database.read() as connection:
+            count = sa.select(sa.func.count()).select_from
+            return sorted(sets, key=lambda ids: connection.scalar(count(ids.limit(_COMMON).subquery())) or 0)
+
+
+def _labelled(project: str, name: str, value: str) -> sa.Select[str]:
+    c = job_labels.c
+    return sa.select(c.job_id).where(c.project == project, c.name == name, c.value == value)
 
 
 def _is(project: str, id: str) -> sa.ColumnElement[bool]:

@@ -14,7 +14,7 @@ import obstore
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, S3Store
 
-from seamline.errors import DiskFullError, InputError, SeamlineError, UnavailableError
+from seamline.errors import DamagedFileError, DiskFullError, InputError, UnavailableError
 from seamline.store.settings import ServiceSettings
 
 _CHUNK_BYTES = 2**20
@@ -53,9 +53,15 @@ class Objects:
         """Fails here, not at the first chunk, if the store does not answer."""
         if start == end:
             return iter(())
-        span: Any = {"offset": start} if end is None else (start, end)
+        span: Any = (start, end) if end is not None else {"offset": start} if start else None
         with translated():
-            result = obstore.get(self._store, location, options={"range": span})
+            try:
+                result = obstore.get(self._store, location, options={"range": span} if span else {})
+            except FileNotFoundError:
+                raise DamagedFileError(
+                    "A stored file is missing. Check that every process has the same SEAMLINE_BLOB_URL. "
+                    "If it is a model or dataset, upload it again."
+                ) from None
         return _chunks(result)
 
     def delete(self, location: str) -> None:
@@ -107,10 +113,6 @@ def translated() -> Iterator[None]:
     """Turn the errors of storage, local or remote, into ours."""
     try:
         yield
-    except FileNotFoundError as error:
-        raise SeamlineError(
-            "A stored file is missing. Check that every process has the same SEAMLINE_BLOB_URL."
-        ) from error
     except (BaseError, OSError) as error:
         if any(words in str(error) for words in _FULL):
             raise DiskFullError("The disk is full. Free some space and submit again.") from error

@@ -41,7 +41,9 @@ class _Sources(Generic[T]):
 
     def touch(self, project: str, id: str, name: str = "") -> T | None:
         """For a repeated upload: what the project has under this hash, now kept longer and renamed."""
-        update = self.table.update().where(self._is(project, id))
+        c = tables.blobs.c
+        damaged = sa.exists().where(c.project == project, c.sha256 == id, c.damaged)
+        update = self.table.update().where(self._is(project, id), ~damaged)
         update = update.values(used_at=Now(), name=name or self.table.c.name)
         with self._database.write() as connection:
             row = connection.execute(update.returning(*self._columns)).first()

@@ -43,7 +43,7 @@ def sweep(store: Store) -> None:
     _remove_older(settings.scratch_dir.iterdir(), now - settings.upload_retention_seconds)
 
 
-def _rows(store: Store, query: sa.Select[Any]) -> list[sa.Row[Any]]:
+def _rows(store: Store, query: sa.Executable) -> list[Any]:
     with store.database.read() as connection:
         return list(connection.execute(query))
 

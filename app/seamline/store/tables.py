@@ -67,6 +67,7 @@ blobs = sa.Table(
     _text("location"),
     _integer("size"),
     _real("used_at"),
+    sa.Column("damaged", sa.Boolean, nullable=False),
     sa.UniqueConstraint("location"),
 )
 

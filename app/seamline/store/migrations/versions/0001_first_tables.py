@@ -22,12 +22,6 @@ def upgrade() -> None:
         sa.UniqueConstraint("secret_sha256", name="uq_api_keys_secret_sha256"),
     )
     op.create_table(
-        "signing_secrets",
-        sa.Column("purpose", sa.Text(), nullable=False),
-        sa.Column("secret", sa.Text(), nullable=False),
-        sa.PrimaryKeyConstraint("purpose", name="pk_signing_secrets"),
-    )
-    op.create_table(
         "audit",
         sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
         sa.Column("project", sa.Text(), nullable=False),
@@ -47,6 +41,7 @@ def upgrade() -> None:
         sa.Column("location", sa.Text(), nullable=False),
         sa.Column("size", sa.BigInteger(), nullable=False),
         sa.Column("used_at", sa.Double(), nullable=False),
+        sa.Column("damaged", sa.Boolean(), nullable=False),
         sa.PrimaryKeyConstraint("project", "sha256", name="pk_blobs"),
         sa.UniqueConstraint("location", name="uq_blobs_location"),
     )
@@ -113,6 +108,12 @@ def upgrade() -> None:
         sa.Column("topic", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("id", name="pk_signals"),
         sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "signing_secrets",
+        sa.Column("purpose", sa.Text(), nullable=False),
+        sa.Column("secret", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("purpose", name="pk_signing_secrets"),
     )
     op.create_table(
         "uploads",
