@@ -37,6 +37,12 @@ def constant_of(value: ir.Value | None) -> npt.NDArray[Any] | None:
     return value.const_value.numpy()
 
 
+def fixed_extent(value: ir.Value, axis: int) -> int:
+    shape = known(value.shape)
+    extent = shape[axis] if -len(shape) <= axis < len(shape) else None
+    return known(extent if isinstance(extent, int) else None)
+
+
 def attributes_of(node: ir.Node) -> dict[str, Any]:
     return {name: attribute.value for name, attribute in node.attributes.items()}
 

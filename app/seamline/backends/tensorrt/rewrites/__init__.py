@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+from seamline.backends.tensorrt.rewrites.dft import DFT_AS_MATMUL
 from seamline.backends.tensorrt.rewrites.functions import (
     EXPAND_ATTENTION,
     EXPAND_FUNCTION,
-    EXPAND_WINDOWED_ATTENTION,
+    EXPAND_LIMITED_ATTENTION,
 )
 from seamline.backends.tensorrt.rewrites.fused import UNFUSE
 from seamline.backends.tensorrt.rewrites.fused_attention import UNFUSE_ATTENTION
 from seamline.backends.tensorrt.rewrites.lift_1d import LIFT_1D
+from seamline.backends.tensorrt.rewrites.lift_resize import LIFT_RESIZE
 from seamline.backends.tensorrt.rewrites.masks.rule import MASKED_ROWS
+from seamline.backends.tensorrt.rewrites.narrow_types import CAST_BYTES_FIRST, REDUCE_FLAGS
 from seamline.backends.tensorrt.rewrites.norms import UNFUSE_NORM
-from seamline.backends.tensorrt.rewrites.resize import LIFT_RESIZE, RESIZE_ALL_AXES
+from seamline.backends.tensorrt.rewrites.sequences import UNPACK_SEQUENCE
 from seamline.graph.rewrite import Rule
 
 # Where two rules match a node, the earlier one wins.
 RULES: tuple[Rule, ...] = (
     MASKED_ROWS,
+    UNPACK_SEQUENCE,
     LIFT_1D,
     LIFT_RESIZE,
-    RESIZE_ALL_AXES,
+    CAST_BYTES_FIRST,
+    REDUCE_FLAGS,
+    DFT_AS_MATMUL,
     UNFUSE,
     UNFUSE_NORM,
     UNFUSE_ATTENTION,
-    EXPAND_WINDOWED_ATTENTION,
+    EXPAND_LIMITED_ATTENTION,
     EXPAND_ATTENTION,
     EXPAND_FUNCTION,
 )

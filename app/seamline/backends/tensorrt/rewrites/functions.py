@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
@@ -10,6 +13,7 @@ from seamline.graph.rewrite import Rule
 
 # Their bodies take the variance as E[x^2] - E[x]^2, which loses all digits where the mean is large.
 _UNSTABLE = ("LayerNormalization", "GroupNormalization", "MeanVarianceNormalization")
+_KEY_LENGTHS = 6
 _GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
@@ -22,33 +26,35 @@ def _expand(node: ir.Node, draft: Draft) -> None:
         for name, attribute in schema.attributes.items()
         if attribute.default_value.type
     } | dict(node.attributes)
-    values: dict[ir.Value | None, ir.Value | None] = dict(zip(body.inputs, node.inputs, strict=False))
-    for inner in body:
-        _require_same_operator(inner, body.opset_imports[""], draft.opset)
+    values = dict(zip(body.input, node.inputs, strict=False))
+    for inner in body.node:
+        _require_fit(inner, draft.opset)
         attributes = [
-            ir.Attr(name, source.type, source.value)
-            for name, attribute in inner.attributes.items()
-            if (source := given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute)
-            is not None
+            ir.Attr(each.name, source.type, source.value)
+            for each in inner.attribute
+            if (source := _resolve(each, given)) is not None
         ]
-        require(not any(attribute.type in _GRAPHS for attribute in attributes))
-        inputs = [values.get(value) for value in inner.inputs]
-        twin = ir.Node("", inner.op_type, inputs, attributes, num_outputs=len(inner.outputs))
+        inputs = [values.get(name) for name in inner.input]
+        twin = ir.Node("", inner.op_type, inputs, attributes, num_outputs=len(inner.output))
         if inner.op_type == "Constant":
             tensor = known(ir.convenience.get_const_tensor(twin.outputs[0]))
-            values[inner.outputs[0]] = draft.constant(tensor.numpy(), tensor.dtype)
+            values[inner.output[0]] = draft.constant(tensor.numpy(), tensor.dtype)
         else:
             draft.nodes.append(twin)
-            values.update(zip(inner.outputs, twin.outputs, strict=True))
-    results = dict(zip(body.outputs, map(values.get, body.outputs), strict=True))
-    # A body that depends on its context may leave out the outputs that the node does not have.
-    named = iter(results.values())
-    compact = len(body.outputs) < len(node.outputs)
-    outputs = [next(named, None) if old.name or not compact else None for old in node.outputs]
-    draft.replace(node, *outputs)
+            values.update(
+                (name, value) for name, value in zip(inner.output, twin.outputs, strict=True) if name
+            )
+    draft.replace(node, *map(values.get, body.output))
 
 
-def _body(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> ir.Function:
+def _resolve(attribute: onnx.AttributeProto, given: Mapping[str, ir.Attr]) -> ir.Attr | None:
+    if attribute.ref_attr_name:
+        return given.get(attribute.ref_attr_name)
+    require(not attribute.HasField("g") and not attribute.graphs)
+    return ir.serde.deserialize_attribute(attribute)
+
+
+def _body(node: ir.Node, schema: Any, opset: int) -> onnx.FunctionProto:
     """The newest body that the model's opset can hold."""
     version = known(max((v for v in schema.all_function_opset_versions if v <= opset), default=None))
     if version in schema.function_opset_versions:
@@ -63,7 +69,9 @@ def _body(node: ir.Node, schema: onnx.defs.OpSchema, opset: int) -> ir.Function:
         except (RuntimeError, ValueError, IndexError, onnx.defs.SchemaError):
             raise NoMatchError from None
     require(content)
-    return ir.serde.deserialize_function(onnx.FunctionProto.FromString(content))
+    body = onnx.FunctionProto()
+    body.ParseFromString(content)
+    return body
 
 
 def _type(value: ir.Value | None) -> bytes:
@@ -72,18 +80,21 @@ def _type(value: ir.Value | None) -> bytes:
         ir.serde.serialize_type_into(proto, known(value.type))
         if value.shape is not None:
             ir.serde.serialize_shape_into(proto, value.shape)
-    return proto.SerializeToString()
+    return bytes(proto.SerializeToString())
 
 
-def _require_same_operator(node: ir.Node, written_for: int, opset: int) -> None:
-    """A body from an older opset may use an attribute that has since become an input."""
-    require(node.domain == "" and written_for <= opset and onnx.defs.has(node.op_type, opset))
+def _require_fit(node: onnx.NodeProto, opset: int) -> None:
+    require(node.domain == "" and onnx.defs.has(node.op_type, opset))
+    # A body from an older opset may use an attribute that has since become an input.
     schema = onnx.defs.get_schema(node.op_type, opset)
-    require(not schema.deprecated and all(name in schema.attributes for name in node.attributes))
+    require(not schema.deprecated and all(each.name in schema.attributes for each in node.attribute))
+    # Another generator would draw other numbers from the same seed.
+    require(not node.op_type.startswith("Random"))
 
 
-def _expand_windowed(node: ir.Node, draft: Draft) -> None:
-    require(any(node.attributes.get_int(f"{side}_window_size", -1) >= 0 for side in ("left", "right")))
+def _expand_limited(node: ir.Node, draft: Draft) -> None:
+    windowed = any(node.attributes.get_int(f"{side}_window_size", -1) >= 0 for side in ("left", "right"))
+    require(windowed or any(node.inputs[_KEY_LENGTHS:]))
     _expand(node, draft)
 
 
@@ -102,11 +113,11 @@ EXPAND_ATTENTION = Rule(
     ("Attention",),
     _expand,
 )
-# The parser accepts the window attributes without reading them, so the engine would attend to everything.
-EXPAND_WINDOWED_ATTENTION = Rule(
-    "expand_windowed_attention",
-    "Attention with a window became the operators that ONNX defines it by.",
+# The parser accepts windows and `nonpad_kv_seqlen` and ignores them: the engine would attend to every key.
+EXPAND_LIMITED_ATTENTION = Rule(
+    "expand_limited_attention",
+    "Attention with a window or key lengths became the operators that ONNX defines it by.",
     ("always",),
     ("Attention",),
-    _expand_windowed,
+    _expand_limited,
 )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from seamline.graph.draft import Draft, known, operands, require
+from seamline.graph.draft import Draft, fixed_extent, known, operands, require
 from seamline.graph.rewrite import Rule
 
 _INT32 = ir.DataType.INT32
@@ -16,7 +16,7 @@ _INT32 = ir.DataType.INT32
 def _packed(node: ir.Node, draft: Draft) -> None:
     (x, weight), (bias, mask, past, attention_bias, past_length) = operands(node, 2, 5)
     require(past is None and past_length is None and not node.attributes.get_int("do_rotary", 0))
-    widths = list(node.attributes.get_ints("qkv_hidden_sizes") or [_width(weight) // 3] * 3)
+    widths = list(node.attributes.get_ints("qkv_hidden_sizes") or [fixed_extent(weight, -1) // 3] * 3)
     require(len(widths) == 3)
     projected = draft.op("MatMul", x, weight)
     projected = projected if bias is None else draft.op("Add", projected, bias)
@@ -29,7 +29,7 @@ def _packed(node: ir.Node, draft: Draft) -> None:
 def _multi_head(node: ir.Node, draft: Draft) -> None:
     given, (bias, mask, attention_bias, past_key, past_value, *shared_buffer) = operands(node, 3, 7)
     require(not any(shared_buffer) and all(len(known(each.shape)) == 3 for each in given))
-    widths = [_width(each) for each in given]
+    widths = [fixed_extent(each, -1) for each in given]
     if bias is not None:
         biases = draft.multi("Split", 3, bias, axis=0, split=widths)
         given = [draft.op("Add", each, part) for each, part in zip(given, biases, strict=True)]
@@ -47,11 +47,6 @@ def _multi_head(node: ir.Node, draft: Draft) -> None:
         )
     weights = _weights(node, draft, query, key, widths[0], mask, attention_bias)
     draft.replace(node, _merge(draft, weights, value, widths[2]), key, value)
-
-
-def _width(value: ir.Value) -> int:
-    last = known(value.shape)[-1]
-    return known(last if isinstance(last, int) else None)
 
 
 def _head_count(node: ir.Node, width: int) -> int:

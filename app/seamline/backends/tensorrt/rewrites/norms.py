@@ -50,7 +50,7 @@ def _sum(draft: Draft, first: ir.Value, *others: ir.Value | None) -> ir.Value:
     total = first
     for other in others:
         total = total if other is None else draft.op("Add", total, other)
-    total.dtype = first.dtype
+    total.type = first.type
     return total
 
 
@@ -93,7 +93,7 @@ def _embed(node: ir.Node, draft: Draft) -> None:
         length = draft.op("Gather", draft.op("Shape", ids), draft.constant(1))
         positions = draft.op("Range", draft.constant(0), length, draft.constant(1))
     embedded = draft.op("Gather", known(words), ids)
-    embedded.dtype = known(words).dtype
+    embedded.type = known(words).type
     segment = None if segments is None else draft.op("Gather", known(kinds), segments)
     total = _sum(draft, embedded, draft.op("Gather", known(places), positions), segment)
     result = _layer_norm(draft, total, known(scale), beta, [-1], node.attributes.get_float("epsilon", 1e-12))

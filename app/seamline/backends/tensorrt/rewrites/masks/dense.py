@@ -54,20 +54,34 @@ class Dense:
         selected = self._align(self._selected_rows, known(facts.row_axis), facts.rank)
         return self._draft.op("Where", selected, value, harmless)
 
+    def deal(self, source: ir.Value, cut: ir.Node) -> ir.Value:
+        """The first entry of `source` in the first selected row, the second in the second, and so on."""
+        require(cut.outputs[0].dtype in _SELECTABLE)
+        draft = self._draft
+        counts = draft.op("CumSum", draft.cast(self._selected_rows, _TYPES.INT64), draft.constant(0))
+        # Rows before the first selected one read a spare entry, since the source may be empty.
+        return draft.op("Gather", draft.op("Pad", source, pads=[1, 0]), counts)
+
     def scatter(self, node: ir.Node, inputs: list[ir.Value], data: Facts, indices: Facts) -> ir.Value:
         """The result of a ScatterND that writes only the selected rows."""
         require(node.outputs[0].dtype in _SELECTABLE)
         draft = self._draft
         keeps_zeros = draft.opset >= 14
         reshapes = keeps_zeros or all(isinstance(extent, int) and extent for extent in data.shape)
-        overwrites = node.attributes.get_string("reduction", "none") == "none"
-        if not (overwrites and self.covers(data, indices) and (reshapes or self.rank == 1)):
+        reduction = node.attributes.get_string("reduction", "none")
+        if not (
+            reduction in ("none", "add", "mul")
+            and self.covers(data, indices)
+            and (reshapes or self.rank == 1)
+        ):
             return self._scatter_aside(node, inputs, data, indices)
         base, _, updates = inputs
         if self.rank > 1:
             updates = draft.op(
                 "Reshape", updates, draft.op("Shape", base), **{"allowzero": 1} if keeps_zeros else {}
             )
+        if reduction != "none":
+            updates = draft.op(reduction.capitalize(), base, updates)
         condition = self._selected
         if data.rank > self.rank:
             condition = draft.op("Unsqueeze", condition, axes=list(range(self.rank, data.rank)))

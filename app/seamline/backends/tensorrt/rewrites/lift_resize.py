@@ -1,11 +1,10 @@
-"""Other spellings of Resize."""
+"""A 3-D Resize as a 5-D one."""
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
-from seamline.graph.draft import Draft, attributes_of, constant_of, known, require
+from seamline.graph.draft import Draft, attributes_of, known, require
 from seamline.graph.rewrite import Rule
 
 
@@ -32,31 +31,10 @@ def _lift(node: ir.Node, draft: Draft) -> None:
     draft.replace(node, draft.op("Squeeze", draft.op(node.op_type, *inputs, **attributes), axes=[0, 1]))
 
 
-def _all_axes(node: ir.Node, draft: Draft) -> None:
-    attributes = attributes_of(node)
-    data, _, scales = (*node.inputs, None, None)[:3]
-    axes, given = known(attributes.pop("axes", None)), known(constant_of(scales))
-    require(
-        len(axes) == given.size and attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize"
-    )
-    every = np.ones(len(known(known(data).shape)))
-    every[list(axes)] = given
-    draft.replace(
-        node, draft.op("Resize", data, None, draft.constant(every, ir.DataType.FLOAT), **attributes)
-    )
-
-
 LIFT_RESIZE = Rule(
     "lift_resize",
     "A Resize of a 3-D tensor became one of a 5-D tensor.",
     ("failed",),
     ("Resize", "Upsample"),
     _lift,
-)
-RESIZE_ALL_AXES = Rule(
-    "resize_all_axes",
-    "A Resize with scales for some axes got a scale for each axis.",
-    ("refused",),
-    ("Resize",),
-    _all_axes,
 )
