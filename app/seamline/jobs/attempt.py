@@ -129,8 +129,13 @@ class Attempt:
         )
         task.workspace.mkdir()
         builder = ClusterBuilder(self._site, self._workflows, self.claim, self._cancel, journal.add)
-        cache = self if options.cache else None
-        return runner.run(task, on_progress=journal.add, builder=builder, cache=cache, cancel=self._cancel)
+        return runner.run(
+            task,
+            on_progress=journal.add,
+            builder=builder,
+            cache=self if options.cache else None,
+            cancel=self._cancel,
+        )
 
     def get(self, key: str, into: Path) -> bool:
         """The pipeline's cache. A damaged or unreachable entry costs a build, never the job."""

@@ -85,7 +85,7 @@ class ClusterBuilder:
         """Looks for idle workers before each build, and leaves what remains to the queue if there are any."""
         results: dict[Path, BuildResult] = {}
         running: dict[Future[BuildResult], _Build] = {}
-        size = self._site.compilers.size
+        size = self._site.compilers.width([build.request for build in builds])
         with ThreadPoolExecutor(size, thread_name_prefix="build") as threads:
             while builds or running:
                 if len(builds) + len(running) > size and self._others_are_idle(builds[0].queue):

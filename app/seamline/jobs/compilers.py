@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+import psutil
 
 from seamline.errors import JobCancelledError
 from seamline.pipeline.builder import LocalBuilder
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.config import PipelineConfig
+from seamline.schema.job import Worker
+
+_MOST_AT_ONCE = 4
 
 
 @dataclass
@@ -20,13 +25,18 @@ class _Compiler:
 
 
 class Compilers:
-    """At most `size` builds run at once. A process stays warm between builds, and serves one project."""
+    """A process starts when it is first needed, stays warm between builds, and serves one project."""
 
-    def __init__(self, config: PipelineConfig, size: int) -> None:
-        self.size = size
+    def __init__(self, config: PipelineConfig, worker: Worker) -> None:
+        # A builder that times kernels needs the GPU to itself.
+        self._size = max(worker.slots, 1 if worker.device else min(psutil.cpu_count() or 1, _MOST_AT_ONCE))
         self._config = config
-        self._idle = [_Compiler(LocalBuilder(config)) for _ in range(size)]
+        self._idle = [_Compiler(LocalBuilder(config)) for _ in range(self._size)]
         self._returned = threading.Condition()
+
+    def width(self, requests: Sequence[BuildRequest]) -> int:
+        """How many of these are worth building at once."""
+        return min(self._size, LocalBuilder(self._config)._width(requests))
 
     def prepare(self, project: str) -> None:
         """Have a process start up for this project, while its job is still reading the model."""

@@ -54,7 +54,7 @@ class Worker:
             )
             advert = survey(self._settings)
             workspace = undo.enter_context(contextlib.closing(Workspace(store, advert.id)))
-            compilers = undo.enter_context(contextlib.closing(Compilers(config, advert.slots)))
+            compilers = undo.enter_context(contextlib.closing(Compilers(config, advert)))
             self._site = Site(store, advert, workspace, compilers)
             self._workflows = Workflows(self._site)
             undo.callback(self._sign_off)
