@@ -94,11 +94,11 @@ def main(folder: Path) -> int:
             "--server",
             url,
             "-o",
-            str(folder / "out"),
+            str(folder / "artifacts"),
         ]
         print(f"\n$ seamline {shlex.join(arguments)}", flush=True)
         return subprocess.run([*SEAMLINE, *arguments], env=environment, check=False).returncode
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1] if sys.argv[1:] else "build/demo")))
+    sys.exit(main(Path(sys.argv[1] if sys.argv[1:] else "out/demo")))

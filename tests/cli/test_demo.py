@@ -13,7 +13,7 @@ def test_the_demo_builds_engines_on_both_sides_of_a_node_that_tensorrt_refuses(t
         [sys.executable, DEMO, tmp_path], capture_output=True, text=True, timeout=PATIENCE
     )
     assert result.returncode == 0, result.stderr
-    report = json.loads((tmp_path / "out" / "report.json").read_text())
+    report = json.loads((tmp_path / "artifacts" / "report.json").read_text())
     assert [part["executor"] for part in report["partitions"]] == [
         "tensorrt-rtx",
         "onnxruntime",

@@ -40,9 +40,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, suffix, encod
         ("o.yaml", b"gates: {}\ngates: {max_engines: 1}", "'gates' is given twice"),
         ("o.json", b'{"seed": 1, "seed": 2}', "'seed' is given twice"),
         ("o.json", b'{\n// why\n"seed": 1}', "line 2, column 1. JSON has no comments"),
-        ("o.json", b"", "line 1"),
+        ("o.toml", b"\n", "it is empty"),
+        ("o.json", b'{"seed": 1,\n}', "comma"),
+        ("o.yaml", b"gates:\n  max_engines:\n", "gates.max_engines"),
         ("o.yaml", b"dims:\n  batch: 1:8:32", "dims.batch"),
-        ("o.yaml", b"dims:\n\tbatch: 1", "line 2"),
+        ("o.yaml", b"dims:\n\tbatch: 1", "line 2, column 1. Indent YAML with spaces"),
         ("o.yaml", b"seed: !!python/name:os.getcwd", "could not determine a constructor"),
         ("o.yaml", b"- precision", "must hold keys"),
         ("o.toml", b"seed = \n", "line 1"),
@@ -53,6 +55,11 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, name, content, complaint
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InvalidOptionsError, match=complaint):
         combine(read_options(tmp_path / name), Flags())
+
+
+def test_no_break_spaces_count_as_spaces_except_between_quotes(tmp_path):
+    (tmp_path / "o.yaml").write_text("exclude_nodes:\n\xa0\xa0-\xa0'a\xa0b'", encoding="utf-8")
+    assert read_options(tmp_path / "o.yaml") == {"exclude_nodes": ["a\xa0b"]}
 
 
 def test_yaml_anchors_and_merges_work(tmp_path):

@@ -65,7 +65,7 @@ def test_external_data_is_found_inside_subgraphs_and_functions(tmp_path):
 
 
 def test_a_tensor_named_location_is_no_external_data(tmp_path):
-    text = '<ir_version: 9, opset_import: ["": 18]> g (float[1] location) => (float[1] y) { y = Relu (location) }'
+    text = '<ir_version: 9, opset_import: ["": 18]> g (float location) => (float y) { y = Relu (location) }'
     onnx.save(onnx.parser.parse_model(text), path := tmp_path / "net.onnx")
     assert b"".join(model_payload(path).chunks()) == path.read_bytes()
 

@@ -13,8 +13,13 @@ from typing import Any
 import yaml
 
 from seamline.errors import InvalidOptionsError
+from seamline.schema.base import Strict
+from seamline.schema.options import Options
 
 _MAX_BYTES = 16 * 2**20
+_SECTIONS = {
+    name for name, field in Options.model_fields.items() if isinstance(field.default, dict | tuple | Strict)
+}
 
 
 def beside(model: Path) -> Path | None:
@@ -43,8 +48,10 @@ def read_options(path: Path) -> dict[str, Any]:
         raise InvalidOptionsError(f"The options file {path} cannot be read: {error}.") from None
     if not isinstance(data, dict | None):
         raise InvalidOptionsError(f"The options file {path} must hold keys with values, like 'precision'.")
-    # A section whose lines are all commented out is null.
-    return {key: value for key, value in (data or {}).items() if value is not None}
+    # A section may have all its lines commented out. Any other empty value is a mistake, and is refused.
+    return {
+        key: value for key, value in (data or {}).items() if key not in _SECTIONS or value not in ("", None)
+    }
 
 
 def parse_yaml(text: str) -> Any:
@@ -53,7 +60,8 @@ def parse_yaml(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise ValueError(f"{error.problem}{place}") from None
+        hint = ". Indent YAML with spaces, not tabs" if mark and text.startswith("\t", mark.index) else ""
+        raise ValueError(f"{error.problem}{place}{hint}") from None
     except yaml.YAMLError as error:
         raise ValueError(" ".join(str(error).split())) from None
 
@@ -68,6 +76,10 @@ def _decode(raw: bytes) -> str:
         raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
     if "\0" in text:
         raise ValueError("it is not UTF-8 text; save the file as UTF-8")
+    if not text.strip():
+        raise ValueError("it is empty")
+    # Text copied from a web page has no-break spaces; only between quotes can one be meant.
+    text = re.sub("(\"[^\"\n]*\"|'[^'\n]*')|\xa0", lambda match: match[1] or " ", text)
     return re.sub(r"\r+\n?", "\n", text)
 
 
@@ -76,6 +88,8 @@ def _parse_json(text: str) -> Any:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         hint = ". JSON has no comments; YAML and TOML do" if text.startswith(("/", "#"), error.pos) else ""
+        if text[: error.pos].rstrip().endswith(",") and text.startswith(("}", "]"), error.pos):
+            hint = ". Remove the comma before it"
         raise ValueError(f"{error.msg} at line {error.lineno}, column {error.colno}{hint}") from None
 
 
@@ -103,7 +117,7 @@ class _Loader(yaml.SafeLoader):
 
 
 for _tag, _pattern in {
-    "null": "~|null|Null|NULL|",
+    "null": "~|null|Null|NULL",
     "bool": "true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?\d[\d_]*",
     "float": r"[-+]?(\.\d+|\d+(\.\d*)?)([eE][-+]?\d+)?",
