@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
 from seamline.errors import InvalidModelError
+from seamline.graph import maps
 from seamline.graph.collector import collector_paused
 from seamline.graph.mapped import MappedTensor
 from seamline.graph.reading import archive, operators, versions, wire
-from seamline.graph.reading.outline import outline
+from seamline.graph.reading.outline import declared_values, outline
 from seamline.graph.reading.structure import Structure
 from seamline.graph.reading.weights import Weights
 from seamline.schema.config import PipelineConfig
+
+_UPLOADED = "seamline.uploaded_versions"
+
+
+@dataclass(frozen=True)
+class Versions:
+    ir_version: int
+    opsets: Mapping[str, int]
 
 
 def load(path: Path, workspace: Path, config: PipelineConfig, *, neighbours: bool = False) -> ir.Model:
@@ -27,18 +37,30 @@ def load(path: Path, workspace: Path, config: PipelineConfig, *, neighbours: boo
     source = archive.open_source(path, workspace, config, neighbours=neighbours)
     with collector_paused():
         proto, inline_data = wire.parse(source.model, config)
-        opsets = versions.settle_opsets(proto, outline(proto, config))
+        uploaded = Versions(proto.ir_version, versions.opsets_of(proto.opset_import))
+        nodes = outline(proto, config)
+        opsets = versions.settle_opsets(proto, nodes)
         weights = Weights(source.beside, config)
         Structure(proto, opsets, weights).settle(inline_data)
         proto.ir_version = versions.loadable_ir_version(proto)
         operators.check_types(proto)
+        versions.lower_opset_for_runtime(proto, nodes)
         model = _to_ir(proto)
+        model.meta[_UPLOADED] = uploaded
         if weights.mapped:
             _attach(model, weights.mapped)
     return model
 
 
+def uploaded_versions(model: ir.Model) -> Versions:
+    """What the file said. Loading may change both numbers to ones that ONNX Runtime accepts."""
+    found: Versions = model.meta.get(_UPLOADED, Versions(model.ir_version, model.opset_imports))
+    return found
+
+
 def _to_ir(proto: onnx.ModelProto) -> ir.Model:
+    for value in declared_values(proto):
+        maps.disguise(value)
     try:
         return ir.from_proto(proto)
     except (ir.serde.SerdeError, ValueError, TypeError) as error:

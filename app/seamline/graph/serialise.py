@@ -13,6 +13,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import serde
 
+from seamline.graph import maps
+
 Placer = Callable[[ir.TensorProtocol, onnx.TensorProto, bool], bool]
 """Given a tensor, its proto without data, and whether it is an initializer of the main graph: says
 where the data is and returns True, or returns False to have it embedded."""
@@ -48,20 +50,26 @@ def _metadata(proto: Any, entries: Mapping[str, str]) -> None:
         proto.metadata_props.add(key=key, value=value)
 
 
+def _value(proto: onnx.ValueInfoProto, value: ir.Value) -> None:
+    serde.serialize_value_into(proto, value)
+    if value.dtype == ir.DataType.UNDEFINED:
+        maps.restore(proto)
+
+
 def _graph(proto: onnx.GraphProto, graph: ir.Graph, place: Placer, *, is_main: bool = False) -> None:
     proto.name = graph.name or "graph"
     if graph.doc_string:
         proto.doc_string = graph.doc_string
     _metadata(proto, graph.metadata_props)
     for value in graph.inputs:
-        serde.serialize_value_into(proto.input.add(), value)
+        _value(proto.input.add(), value)
     for name, value in graph.initializers.items():
         if value.const_value is None:
             raise ValueError(f"The initializer '{name}' has no data.")
         _tensor(proto.initializer.add(name=name), value.const_value, place, is_main=is_main)
     _nodes(proto, graph, place)
     for value in graph.outputs:
-        serde.serialize_value_into(proto.output.add(), value)
+        _value(proto.output.add(), value)
 
 
 def _function(proto: onnx.FunctionProto, function: ir.Function, place: Placer) -> None:
@@ -80,7 +88,7 @@ def _function(proto: onnx.FunctionProto, function: ir.Function, place: Placer) -
             _attribute(proto.attribute_proto.add(), attribute, place)
     for value in dict.fromkeys((*function.inputs, *function.outputs)):
         if value.type is not None:
-            serde.serialize_value_into(proto.value_info.add(), value)
+            _value(proto.value_info.add(), value)
     _nodes(proto, function, place)
 
 
@@ -99,7 +107,7 @@ def _nodes(proto: onnx.GraphProto | onnx.FunctionProto, nodes: Iterable[ir.Node]
             _attribute(into.attribute.add(), attribute, place, is_weight=node.op_type == "Constant")
         for value in node.outputs:
             if value.type is not None and value.name and not value.is_graph_output():
-                serde.serialize_value_into(proto.value_info.add(), value)
+                _value(proto.value_info.add(), value)
 
 
 def _attribute(

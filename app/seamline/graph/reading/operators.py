@@ -9,6 +9,8 @@ import onnx
 from onnx.defs import OpSchema
 
 from seamline.errors import InvalidModelError
+from seamline.graph.maps import innermost
+from seamline.graph.reading.outline import declared_values
 
 
 @dataclass(frozen=True)
@@ -31,27 +33,28 @@ def schema(domain: str, op_type: str, version: int) -> OpSchema | None:
 @functools.lru_cache(maxsize=4096)
 def signature(domain: str, op_type: str, version: int) -> Signature | None:
     found = schema(domain, op_type, version)
-    if found is None or found.deprecated:
+    # What an opset newer than the installed ONNX has changed cannot be known.
+    if found is None or found.deprecated or (not domain and version > onnx.defs.onnx_opset_version()):
         return None
     single = OpSchema.FormalParameterOption.Single
     return Signature(
         range(found.min_input, found.max_input + 1),
         range(found.min_output, found.max_output + 1),
         tuple((index, given.name) for index, given in enumerate(found.inputs) if given.option == single),
-        {name: int(attribute.type) for name, attribute in found.attributes.items()},
+        {name: attribute.type.value for name, attribute in found.attributes.items()},
         frozenset(name for name, attribute in found.attributes.items() if attribute.required),
     )
 
 
 def check_node(node: onnx.NodeProto, expected: Signature, version: int) -> None:
-    if fault := _fault(node, expected):
+    if fault := fault_of(node, expected):
         raise InvalidModelError(
             f"The node '{node.name}' is not a valid {node.op_type} of opset {version}: {fault}. "
             "Export the model again, and don't change its opset without converting its nodes."
         )
 
 
-def _fault(node: onnx.NodeProto, expected: Signature) -> str | None:
+def fault_of(node: onnx.NodeProto, expected: Signature) -> str | None:
     inputs = node.input
     if len(inputs) not in expected.inputs:
         return f"it has {len(inputs)} inputs, and takes {_span(expected.inputs)}"
@@ -69,7 +72,7 @@ def _fault(node: onnx.NodeProto, expected: Signature) -> str | None:
             if not name.startswith("__") and node.op_type != "LayerNormalization":
                 return f"there is no attribute '{name}'"
         elif attribute.type != expected.attributes[name]:
-            kind = onnx.AttributeProto.AttributeType.Name(expected.attributes[name])  # type: ignore[arg-type]
+            kind = onnx.AttributeProto.AttributeType.Name(expected.attributes[name])
             return f"its attribute '{name}' must be of type {kind}"
     if missing := expected.required_attributes - given:
         return f"it lacks the attribute '{min(missing)}'"
@@ -91,17 +94,8 @@ def check_types(model: onnx.ModelProto) -> None:
     """
     typed = onnx.ModelProto()
     typed.CopyFrom(model)
-    graphs = [typed.graph]
-    bodies = [function.node for function in typed.functions]
-    while graphs or bodies:
-        if graphs:
-            graph = graphs.pop()
-            for value in (*graph.input, *graph.output, *graph.value_info):
-                _drop_shape(value.type)
-            bodies.append(graph.node)
-        else:
-            nested = (node for node in bodies.pop() if node.op_type in ("If", "Loop", "Scan", "SequenceMap"))
-            graphs += [item.g for node in nested for item in node.attribute if item.HasField("g")]
+    for value in declared_values(typed):
+        _drop_shape(value.type)
     try:
         onnx.shape_inference.infer_shapes(typed, check_type=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError) as error:
@@ -113,7 +107,6 @@ def check_types(model: onnx.ModelProto) -> None:
 
 
 def _drop_shape(kind: onnx.TypeProto) -> None:
-    while (case := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        kind = getattr(kind, case).elem_type
-    if case == "tensor_type":
+    kind = innermost(kind)
+    if kind.HasField("tensor_type"):
         kind.tensor_type.ClearField("shape")

@@ -34,6 +34,16 @@ def subgraphs(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphP
         yield from attribute.graphs
 
 
+def declared_values(model: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
+    """Each input, output and inner tensor that has an entry for its type, at any depth."""
+    bodies: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
+    for body in bodies:
+        if isinstance(body, onnx.GraphProto):
+            yield from (*body.input, *body.output)
+        yield from body.value_info
+        bodies += [graph for node in body.node if node.attribute for graph in subgraphs(node.attribute)]
+
+
 def require_text(*names: str | bytes) -> None:
     """Protobuf hands over a string that is not UTF-8 as bytes."""
     for name in names:

@@ -6,6 +6,7 @@ protobuf gets everything except the data of the main graph's large initializers.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 import onnx
@@ -24,6 +25,8 @@ _NODE, _INITIALIZER = 1, 5  # GraphProto
 _FLOAT_DATA, _RAW_DATA = 4, 9  # TensorProto
 _VARINT, _SIZED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
+# The IR version, then another field of a model.
+_USUAL_START = re.compile(rb"\x08[\x01-\x7f]([\x12\x1a\x22\x28\x32\x3a\x42]|\Z)")
 _MAX_MODEL_FIELDS = 1_000_000
 _MAX_TENSOR_FIELDS = 64
 
@@ -79,12 +82,12 @@ def looks_like_model(region: Region) -> bool:
 def parse(region: Region, config: PipelineConfig) -> tuple[onnx.ModelProto, dict[int, Region]]:
     """The model, and the data that was left out of it, by the initializer's position."""
     head = region.head(sniff.HEAD_BYTES)
-    starts_right = head[:1] == b"\x08"
+    starts_right = _USUAL_START.match(head) is not None
     try:
         model, data = _parse(region, config)
         if model.HasField("graph") and model.ir_version > 0:
             return model, data
-        cut_off = starts_right and 0 < model.ir_version < 100
+        cut_off = starts_right
     except DecodeError as error:
         cut_off = starts_right and isinstance(error, _CutOffError)
     if not starts_right and (words := sniff.stranger(head)):

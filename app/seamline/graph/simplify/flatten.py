@@ -82,8 +82,9 @@ class _Copier:
         target = _Target(is_main)
         inputs = [self._define(value, frame) for value in source.inputs]
         for value in source.initializers.values():
-            made = frame.values[value] if value.is_graph_input() else self._define(value, frame)
-            assert made is not None
+            made = (
+                inputs[source.inputs.index(value)] if value.is_graph_input() else self._define(value, frame)
+            )
             made.const_value = value.const_value
             if origins(value):
                 add_origins(made, origins(value))
@@ -204,7 +205,9 @@ def _twin(value: ir.Value, name: str | None) -> ir.Value:
     """Types and shapes are mutable, so a copy must not share them."""
     if value.type is None:
         return ir.Value(name=name)
-    is_tensor = isinstance(value.type, ir.TensorType)
-    kind = ir.TensorType(value.type.dtype) if is_tensor else copy.deepcopy(value.type)
+    if isinstance(value.type, ir.TensorType):
+        kind: ir.TypeProtocol = ir.TensorType(value.type.dtype, denotation=value.type.denotation)
+    else:
+        kind = copy.deepcopy(value.type)
     shape = None if value.shape is None else value.shape.copy()
     return ir.Value(name=name, type=kind, shape=shape, doc_string=value.doc_string)

@@ -25,7 +25,7 @@ _SIZED_BY_DATA = frozenset({"NonZero", "Compress", "Unique"})
 _TYPES = ir.DataType
 _NUMPY_TYPES = frozenset(
     {_TYPES.BOOL, _TYPES.FLOAT16, _TYPES.FLOAT, _TYPES.DOUBLE}
-    | {_TYPES[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64)}
+    | {dtype for dtype in _TYPES if dtype.is_integer() and dtype.bitwidth >= 8}
 )
 
 _Inputs = Sequence[ir.TensorProtocol | None]
@@ -55,7 +55,7 @@ class Folder:
             outputs = self._compute(node, inputs)
         else:
             # Exporters repeat the same few bits of shape arithmetic thousands of times.
-            key = (_operator_key(node), *(tensor and tensor_key(tensor) for tensor in inputs))
+            key: Hashable = (_operator_key(node), *(tensor_key(t) if t else None for t in inputs))
             if key not in self._results:
                 self._results[key] = self._compute(node, inputs)
             outputs = self._results[key]
@@ -68,12 +68,17 @@ class Folder:
     def _compute(self, node: ir.Node, inputs: _Inputs) -> _Outputs:
         if _dequantises(node, inputs) or _may_trap(node, inputs):
             return None
+        if node.op_type == "Range":
+            # Kernels take a list of one for a scalar, but shape inference refuses it once it is constant.
+            inputs = [ir.Tensor(t.numpy().reshape(())) if t and t.size == 1 else t for t in inputs]
         allowed = min(max(_FREE_GROWTH, self._replaced_bytes(node)), self._bytes_left)
         proto = _proto(node)
         try:
             if self._result_bytes(proto, inputs) > allowed:
                 return None
-            feeds = {f"i{n}": np.require(t.numpy(), requirements="CA") for n, t in enumerate(inputs) if t}
+            feeds = {
+                f"i{n}": np.require(t.numpy(), requirements=["C", "A"]) for n, t in enumerate(inputs) if t
+            }
             arrays = self._session(node, proto, inputs).run(None, feeds)
         except Exception:  # A node that cannot be computed stays, and fails where the model is run.
             return None
@@ -121,7 +126,7 @@ class Folder:
     def _session(self, node: ir.Node, proto: onnx.NodeProto, inputs: _Inputs) -> Any:
         import onnxruntime
 
-        key = (_operator_key(node), *(tensor and tensor.dtype for tensor in inputs))
+        key: Hashable = (_operator_key(node), *(tensor.dtype if tensor else None for tensor in inputs))
         if key not in self._sessions:
             graph = onnx.GraphProto(name="fold", node=[proto])
             for index, tensor in enumerate(inputs):

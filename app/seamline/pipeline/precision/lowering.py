@@ -32,6 +32,7 @@ Accept = Callable[[int, Feeds], float]
 """Given a case's index and the outputs for it: the worst error, as a multiple of the tolerance."""
 
 MAX_RUNS = 32
+_MAX_BUILDS = 16
 _PRODUCT_GAIN = 20
 _QUANTISING = ("QuantizeLinear", "DequantizeLinear")
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -60,26 +61,26 @@ def lower(
     accept: Accept,
     open_session: OpenSession,
     *,
-    keep: Mapping[str, str] | None = None,
+    builds: Callable[[ir.Model], bool] | None = None,
     max_runs: int = MAX_RUNS,
 ) -> Lowered:
-    """`model` is a sorted, standalone partition whose nodes have names and whose values have types.
+    """`model` is a sorted, standalone partition whose values have types.
 
-    It is not changed. `keep` names nodes that must stay in FP32, with the reason: for instance, those
-    that the backend would not build in half precision.
+    It is not changed. A backend may lack an operator in half precision. So if the result does not build
+    and the partition does, call again with `builds`, which tries one: the operators at fault stay in FP32.
     """
     uploaded = frozenset(name_of(node) for node in model.graph if _is_half_already(node))
     if precision == "fp32":
         return Lowered(model, model, model, reduced=uploaded)
     half = FORMATS[precision]
-    floats = [name_of(node) for node in model.graph if computes_floats(node)]
+    base = flatten(model)
+    floats = [name_of(node) for node in base.graph if computes_floats(node)]
     if (reason := _why_untouched(model, uploaded)) or not floats:
         return Lowered(model, model, model, dict.fromkeys(floats, reason), uploaded)
 
     judge = _Judge(cases, accept, open_session)
-    base = flatten(model)
     base = next((upgraded for upgraded in upgrades(base, half) if judge.same(upgraded, base)), base)
-    kept, allowed = _triage(base, half, keep or {}, _observations(base, cases, open_session))
+    kept, allowed = _triage(base, half, _observations(base, cases, open_session))
     writer = Writer(base, half)
 
     def chosen(without: Collection[str]) -> dict[str, Slots]:
@@ -93,6 +94,12 @@ def lower(
             return False
         return not half.runs_on_cpu or judge.passes(writer.write(nodes, emulate=False))
 
+    if builds is not None:
+        refused = _refused(
+            base, allowed, lambda without: builds(writer.write(chosen(without), emulate=False))
+        )
+        kept |= {name: f"The backend does not build {op} in {half.label}." for name, op in refused.items()}
+        allowed = {name: own for name, own in allowed.items() if name not in refused}
     raised: frozenset[str] = frozenset()
     if cases and chosen(()) and not passes(()) and not (judge.allow_for_noise(base) and passes(())):
         gains = _gains(base, allowed)
@@ -132,11 +139,11 @@ def _observations(
 
 
 def _triage(
-    model: ir.Model, half: Format, keep: Mapping[str, str], seen: Mapping[str, Seen] | None
+    model: ir.Model, half: Format, seen: Mapping[str, Seen] | None
 ) -> tuple[dict[str, str], dict[str, Slots]]:
     """The nodes that must stay in FP32, and the rest."""
     opset = model.opset_imports[""]
-    reasons = risks(model.graph, half, seen) | dict(keep)
+    reasons = risks(model.graph, half, seen)
     kept, allowed = {}, {}
     for node in filter(computes_floats, model.graph):
         name = name_of(node)
@@ -148,6 +155,20 @@ def _triage(
         else:
             allowed[name] = verdict
     return kept, allowed
+
+
+def _refused(
+    model: ir.Model, allowed: Collection[str], builds_without: Callable[[Collection[str]], bool]
+) -> dict[str, str]:
+    """The nodes, with their operators, that keep the rest from building. Each operator is tried whole."""
+    operators = {name_of(node): node.op_type for node in model.graph if node.name in allowed}
+
+    def builds(lowered: Collection[str]) -> bool:
+        return builds_without({name for name, op_type in operators.items() if op_type not in lowered})
+
+    gains = {op_type: _PRODUCT_GAIN if op_type in PRODUCTS else 1 for op_type in operators.values()}
+    refused = frozenset() if builds(gains) else fewest_to_raise(gains, builds, _MAX_BUILDS)
+    return {name: op_type for name, op_type in operators.items() if op_type in refused}
 
 
 def _gains(model: ir.Model, allowed: Mapping[str, Slots]) -> dict[str, int]:

@@ -127,7 +127,7 @@ def _observed(graph: ir.Graph, half: Format, seen: Mapping[str, Seen]) -> _Findi
         for value in (*node.outputs, *_floats(node)):
             if value.name not in seen:
                 continue
-            peak = seen[value.name].peaks.max()
+            peak = seen[name_of(value)].peaks.max()
             if peak > limit:
                 yield node, f"'{value.name}' reaches {peak:.3g}, too near or past {half.label}'s limit."
             elif 0 < peak < half.smallest_normal:

@@ -42,6 +42,8 @@ COORDINATES = {
 }
 """Float inputs that hold sizes or positions."""
 
+# Backends want the positions in the type of the data.
+_SAMPLERS = frozenset({"GridSample", "RoiAlign"})
 _TYPED_BY_OTHER_MEANS = frozenset({"Cast", "CastLike", "BitCast"})
 _SMALL_CONSTANT = 1024
 
@@ -83,7 +85,7 @@ def slots(node: ir.Node, opset: int, half: Format) -> Slots | str:
     given = _parameters(node.inputs, found.inputs)
     made = _parameters(node.outputs, found.outputs)
     exact = {given[index] for index in COORDINATES.get(node.op_type, ()) if index in given}
-    if exact & set(made.values()):
+    if exact & set(made.values()) or node.op_type in _SAMPLERS:
         return "It computes with sizes or positions."
     changed = (set(given.values()) & allowed) - exact
     outputs = tuple(index for index, parameter in made.items() if parameter in changed)
