@@ -26,9 +26,14 @@ def region_of(nodes: Sequence[ir.Node], outputs: Iterable[ir.Value]) -> Region:
     made = {value for node in nodes for value in node.outputs}
     needed = dict.fromkeys(value for node in nodes for value in reads(node))
     outside = [value for value in needed | dict.fromkeys(outputs) if value not in made]
+    inputs = [value for value in outside if not value.is_initializer()]
+    # The model's own inputs come first, in the model's order.
+    own = [value for value in inputs if value.is_graph_input()]
+    if len(own) > 1 and own[0].graph is not None:
+        own = [value for value in own[0].graph.inputs if value in needed]
     return Region(
         nodes=tuple(nodes),
-        inputs=tuple(value for value in outside if not value.is_initializer()),
+        inputs=(*own, *(value for value in inputs if not value.is_graph_input())),
         outputs=outputs,
         constants=tuple(value for value in outside if value.is_initializer()),
     )

@@ -22,6 +22,7 @@ def admit(
     """The options with the default backend filled in. Raises an `InputError` for a job that cannot work."""
     options = check_backends(options, config)
     model = inspection.description
+    check_exports(options, model)
     for ranges in (options, *options.profiles):
         _check_tensor_names(ranges, inspection)
     _check_known("tolerances", "output", options.tolerances, [tensor.name for tensor in model.outputs])

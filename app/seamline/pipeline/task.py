@@ -22,6 +22,7 @@ class Task(Frozen):
     output: Path = Field(description="An empty folder. Each file written directly into it is an artifact.")
     workspace: Path = Field(description="An empty folder for intermediate files. The caller removes it.")
     model_name: str = ""
+    neighbours: bool = Field(False, description="Weights may lie beside the model. Never for an upload.")
     baseline: Report | None = Field(None, description="What `gates.no_regression_against` names.")
     config: PipelineConfig = PipelineConfig()
 

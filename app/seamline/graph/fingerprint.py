@@ -1,0 +1,65 @@
+"""A digest of what a model computes: blind to the names of nodes and inner tensors, and to doc strings."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+_GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+_TENSORS = (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
+
+
+class Fingerprints:
+    """Hashes each weight once, however many models share it."""
+
+    def __init__(self) -> None:
+        self._digests: dict[int, tuple[weakref.ref[ir.TensorProtocol], str]] = {}
+
+    def of(self, model: ir.Model) -> str:
+        """Inputs and outputs count by name, since an engine binds them by name."""
+        border = [(value.name, str(value.shape)) for value in (*model.graph.inputs, *model.graph.outputs)]
+        digest = hashlib.sha256(repr((sorted(model.opset_imports.items()), border)).encode())
+        for item in self._graph(model.graph, {}):
+            digest.update(repr(item).encode())
+        return digest.hexdigest()
+
+    def _graph(self, graph: ir.Graph, numbers: dict[ir.Value, int]) -> Iterator[Any]:
+        def refer(value: ir.Value | None) -> Any:
+            if value is None or value in numbers:
+                return None if value is None else numbers[value]
+            numbers[value] = len(numbers)
+            return (
+                self._tensor(value.const_value)
+                if value.is_initializer() and value.const_value
+                else str(value.type)
+            )
+
+        yield "graph", [(refer(value), str(value.shape)) for value in graph.inputs]
+        for node in graph:
+            yield node.domain, node.op_type, [refer(value) for value in node.inputs]
+            for name, attribute in sorted(node.attributes.items()):
+                items = attribute.value if isinstance(attribute.value, list | tuple) else [attribute.value]
+                if attribute.type in _GRAPHS:
+                    yield name, [list(self._graph(body, numbers)) for body in items]
+                else:
+                    yield (
+                        name,
+                        attribute.type,
+                        [self._tensor(i) if attribute.type in _TENSORS else i for i in items],
+                    )
+            yield [bool(value.name) for value in node.outputs]
+            for value in node.outputs:
+                numbers[value] = len(numbers)
+        yield "outputs", [(refer(value), str(value.shape)) for value in graph.outputs]
+
+    def _tensor(self, tensor: ir.TensorProtocol) -> tuple[int, tuple[int, ...], str]:
+        known = self._digests.get(id(tensor))
+        if known is None or known[0]() is not tensor:
+            text = tensor.dtype == ir.DataType.STRING
+            content = repr(tensor.numpy().tolist()).encode() if text else tensor.tobytes()
+            known = self._digests[id(tensor)] = weakref.ref(tensor), hashlib.sha256(content).hexdigest()
+        return int(tensor.dtype), tensor.shape.numpy(), known[1]

@@ -1,0 +1,108 @@
+"""Compiling partitions in child processes of this one."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self
+
+import psutil
+
+from seamline.backends import registry
+from seamline.errors import BuildError, CrashError, MemoryLimitError, SeamlineError, TimeLimitError
+from seamline.isolation import Child
+from seamline.schema.build import BuildRequest, BuildResult, Fault
+from seamline.schema.config import PipelineConfig
+
+_FAULTS: dict[type[SeamlineError], Fault] = {
+    BuildError: "error",
+    CrashError: "crash",
+    TimeLimitError: "timeout",
+    MemoryLimitError: "memory",
+}
+_MOST_AT_ONCE = 4
+# A smaller partition builds in less time than another process takes to start.
+_WORTH_A_PROCESS_BYTES = 2**23
+_MEMORY_PER_WEIGHT_BYTE = 8
+
+
+class LocalBuilder:
+    def __init__(self, config: PipelineConfig) -> None:
+        self._config = config
+        self._children = [Child("The builder", config.memory_bytes) for _ in range(_MOST_AT_ONCE)]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def child(self) -> Child:
+        """For other native work between builds, such as parsing."""
+        return self._children[0]
+
+    def warm(self) -> None:
+        self.child.warm(_warm, self._config.default_backend)
+
+    def close(self) -> None:
+        for child in self._children:
+            child.close()
+
+    def build(
+        self, requests: Sequence[BuildRequest], cancel: threading.Event | None = None
+    ) -> list[BuildResult]:
+        width = self._width(requests)
+        if width == 1:
+            return [self._build(self.child, request, cancel) for request in requests]
+        idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
+        for child in self._children[:width]:
+            idle.put(child)
+
+        def build(request: BuildRequest) -> BuildResult:
+            child = idle.get()
+            try:
+                return self._build(child, request, cancel)
+            finally:
+                idle.put(child)
+
+        with ThreadPoolExecutor(width) as pool:
+            return list(pool.map(build, requests))
+
+    def _width(self, requests: Sequence[BuildRequest]) -> int:
+        # A builder that times kernels needs the GPU to itself.
+        if len(requests) < 2 or any(registry.find(request.backend).needs_gpu for request in requests):
+            return 1
+        sizes = [sum(path.stat().st_size for path in (r.onnx, r.weights) if path) for r in requests]
+        room = psutil.virtual_memory().available // (_MEMORY_PER_WEIGHT_BYTE * max(sizes) + 2**30)
+        large = sum(size >= _WORTH_A_PROCESS_BYTES for size in sizes)
+        return max(1, min(large, room, psutil.cpu_count() or 1, _MOST_AT_ONCE))
+
+    def _build(self, child: Child, request: BuildRequest, cancel: threading.Event | None) -> BuildResult:
+        start = time.monotonic()
+        try:
+            child.call(_compile, request, self._config, seconds=self._config.build_seconds, cancel=cancel)
+        except tuple(_FAULTS) as error:
+            return BuildResult(
+                fault=_FAULTS[type(error)], error=error.detail, seconds=time.monotonic() - start
+            )
+        return BuildResult(seconds=time.monotonic() - start)
+
+
+# The rest runs in the child.
+
+
+def _warm(backend: str) -> None:
+    with contextlib.suppress(SeamlineError):
+        registry.find(backend).warm()
+
+
+def _compile(request: BuildRequest, config: PipelineConfig) -> None:
+    options = registry.parse_options(request.backend, request.backend_options)
+    registry.find(request.backend)(options, config).compile(request)
+    if not request.engine.is_file():
+        raise BuildError(f"The backend '{request.backend}' wrote no engine.")

@@ -1,0 +1,138 @@
+"""The build stage's workhorse: turning models into engines, never the same one twice."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from seamline.graph.fingerprint import Fingerprints
+from seamline.graph.save import save
+from seamline.pipeline.job import Job
+from seamline.pipeline.parts import Part, Profiles
+from seamline.pipeline.task import Builder, Cache
+from seamline.runtime.device import find_device
+from seamline.schema.build import BuildRequest, BuildResult
+
+
+@dataclass(frozen=True)
+class Failure:
+    part: Part
+    target: str | None
+    result: BuildResult
+
+
+class Forge:
+    def __init__(self, job: Job, local: Builder, shared: Builder | None, cache: Cache | None) -> None:
+        self._job = job
+        self._local = local
+        self._shared = shared or local
+        self._cache = cache if job.options.cache else None
+        self._fingerprints = Fingerprints()
+        self._results: dict[str, BuildResult] = {}
+        self._reused: set[str] = set()
+        self._saved: dict[str, tuple[Path, Path | None]] = {}
+        self._folder = job.task.workspace / "parts"
+        self._folder.mkdir(exist_ok=True)
+        self.builds = 0
+
+    @property
+    def targets(self) -> tuple[str | None, ...]:
+        return self._job.options.targets or (None,)
+
+    def build(self, parts: Sequence[Part]) -> tuple[list[Part], list[Failure]]:
+        """The parts with their engines, and the first failure of each part that has none."""
+        wanted = [(part, target) for part in parts if part.needs_engine for target in self.targets]
+        keys = {(p, t): self._key(p.group.executor, p.given, p.profiles, t) for p, t in wanted}
+        requests = {}
+        for (part, target), key in keys.items():
+            if key in self._results:
+                continue
+            if self._cache is not None and self._cache.get(key, self._engine(key)):
+                self._results[key] = BuildResult()
+                self._reused.add(key)
+            else:
+                onnx, weights = self.save(part.given)
+                requests[key] = self._request(part.group.executor, onnx, weights, part.profiles, target, key)
+        if requests:
+            self._job.journal.say(f"Building {len(requests)} engine{'s' * (len(requests) > 1)}")
+            self._run(self._shared, requests)
+        failures = {
+            part: Failure(part, target, self._results[key])
+            for (part, target), key in reversed(keys.items())
+            if self._results[key].fault
+        }
+        self._store(
+            [key for key in keys.values() if key not in self._reused and not self._results[key].fault]
+        )
+        done = [
+            dataclasses.replace(
+                part,
+                engines={target: self._engine(keys[part, target]) for target in self.targets},
+                reused=all(keys[part, target] in self._reused for target in self.targets),
+            )
+            if part.needs_engine and part not in failures
+            else part
+            for part in parts
+        ]
+        return done, [failures[part] for part in parts if part in failures]
+
+    def trial(self, backend: str, model: ir.Model, profiles: Profiles, target: str | None) -> BuildResult:
+        """A build on this machine, to learn whether it works."""
+        key = self._key(backend, model, profiles, target)
+        if key not in self._results:
+            onnx = self._job.scratch.write(model, key)
+            self._run(self._local, {key: self._request(backend, onnx, None, profiles, target, key)})
+        return self._results[key]
+
+    def save(self, model: ir.Model) -> tuple[Path, Path | None]:
+        """The model as a file of its own, and its external data if it is over 2 GB."""
+        key = self._fingerprints.of(model)
+        if key not in self._saved:
+            path = self._folder / f"{key[:16]}.onnx"
+            self._saved[key] = path, save(model, path)
+        return self._saved[key]
+
+    def _run(self, builder: Builder, requests: dict[str, BuildRequest]) -> None:
+        self.builds += len(requests)
+        self._results.update(zip(requests, builder.build(list(requests.values())), strict=True))
+
+    def _store(self, keys: Sequence[str]) -> None:
+        for key in keys if self._cache is not None else ():
+            if self._results[key].seconds and self._cache is not None:
+                self._cache.put(key, self._engine(key))
+                self._results[key] = BuildResult()
+
+    def _engine(self, key: str) -> Path:
+        return self._folder / f"{key}.engine"
+
+    def _request(
+        self, backend: str, onnx: Path, weights: Path | None, profiles: Profiles, target: str | None, key: str
+    ) -> BuildRequest:
+        return BuildRequest(
+            backend=backend,
+            backend_options=self._job.backends[backend].options.model_dump(mode="json"),
+            onnx=onnx,
+            weights=weights,
+            engine=self._engine(key),
+            profiles=profiles,
+            targets=(target,) if target else (),
+            tf32=self._job.options.tf32,
+        )
+
+    def _key(self, name: str, model: ir.Model, profiles: Profiles, target: str | None) -> str:
+        backend, config = self._job.backends[name], self._job.task.config
+        device = find_device() if backend.needs_gpu else None
+        ingredients = [
+            self._fingerprints.of(model),
+            [{k: p.model_dump(exclude={"source"}) for k, p in each.items()} for each in profiles],
+            [name, backend.version(), backend.options.model_dump(mode="json")],
+            [target, self._job.options.tf32, device and device.name],
+            [hashlib.sha256(path.read_bytes()).hexdigest() for path in config.tensorrt_plugins],
+        ]
+        return hashlib.sha256(json.dumps(ingredients, sort_keys=True).encode()).hexdigest()

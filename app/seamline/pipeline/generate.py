@@ -1,0 +1,134 @@
+"""Seeded inputs at given shapes, made to be ones that the graph accepts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from seamline.graph.analysis import Analysis
+from seamline.graph.edges import name_of
+from seamline.graph.samples import Sample
+from seamline.pipeline.bounds import Bounds
+from seamline.pipeline.inputs import InputSpace, bind
+
+_PASSING = frozenset(
+    {"Reshape", "Cast", "Identity", "Unsqueeze", "Squeeze", "Flatten", "Transpose", "Slice", "Expand"}
+)
+_INDEXING = frozenset({"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"})
+_WORDS = np.array(["seam", "line", "Graph node", "engine"], dtype=object)
+_UNSAID_SIZE = 2
+
+
+class Generator:
+    def __init__(self, analysis: Analysis, space: InputSpace, samples: Sequence[Sample], seed: int) -> None:
+        self._analysis = analysis
+        self._space = space
+        self._samples = samples
+        self._seed = seed
+        self._lengths = _lengths(space, samples)
+
+    def attempts(self, bounds: Bounds, sizes: Mapping[str, int], end: str) -> Iterator[dict[str, Any]]:
+        """Inputs for one corner of a profile, from the most telling to the most likely to be accepted."""
+        inputs = self._analysis.model.graph.inputs
+        for style in ("samples", "wide", "positive", "ones", "zeros")[not self._samples :]:
+            random = np.random.default_rng([self._seed, *sizes.values()])
+            yield {name_of(value): self._input(value, bounds, sizes, end, style, random) for value in inputs}
+
+    def _input(
+        self,
+        value: ir.Value,
+        bounds: Bounds,
+        sizes: Mapping[str, int],
+        end: str,
+        style: str,
+        random: np.random.Generator,
+    ) -> Any:
+        name = name_of(value)
+        if name in self._space.axes:
+            shape = tuple(dim if isinstance(dim, int) else sizes[dim] for dim in self._space.axes[name])
+        else:
+            shape = tuple(dim if isinstance(dim, int) else _UNSAID_SIZE for dim in value.shape or ())
+        dtype = value.dtype or ir.DataType.FLOAT
+        profile = bounds.profile(value, with_values=True)
+        if profile is not None and profile.values is not None:
+            return np.array(getattr(profile.values, end), dtype.numpy()).reshape(shape)
+        if name in self._lengths:
+            return np.full(shape, sizes[self._lengths[name]], dtype.numpy())
+        donors = [s.arrays[name] for s in self._samples if name in s.arrays and s.arrays[name].size]
+        if donors and style == "samples":
+            return _stretch(max(donors, key=np.size), shape)
+        array = _draw(dtype, shape, self._index_limit(value, bounds), style, random)
+        kind = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+        return [array, array.copy()] if isinstance(kind, ir.SequenceType) else array
+
+    def _index_limit(self, value: ir.Value, bounds: Bounds) -> int | None:
+        """The size of the smallest axis that this input indexes."""
+        limits, stack, seen = [], [value], {value}
+        while stack:
+            for node, position in stack.pop().uses():
+                if node.op_type in _PASSING and position == 0 and node.outputs[0] not in seen:
+                    seen.add(node.outputs[0])
+                    stack.append(node.outputs[0])
+                elif node.op_type in _INDEXING and position == 1 and node.inputs[0] is not None:
+                    dims = self._analysis.dims.get(node.inputs[0]) or (1,)
+                    indexed = (
+                        dims
+                        if node.op_type.endswith("ND")
+                        else [dims[node.attributes.get_int("axis", 0) % len(dims)]]
+                    )
+                    limits += [(bounds.extent(dim) or (1,))[0] for dim in indexed]
+        return max(1, min(limits)) if limits else None
+
+
+def _draw(
+    dtype: ir.DataType, shape: tuple[int, ...], limit: int | None, style: str, random: np.random.Generator
+) -> Any:
+    if dtype == ir.DataType.STRING:
+        return np.asarray(random.choice(_WORDS, shape), dtype=object)
+    numbers: Any
+    if style in ("ones", "zeros") and not dtype.is_floating_point():
+        numbers = np.full(shape, style == "ones")
+    elif limit is not None:
+        numbers = (
+            random.integers(0, min(limit, int(min(dtype.max, 2**31))), shape)
+            if dtype != ir.DataType.BOOL
+            else 0
+        )
+    elif dtype.is_floating_point():
+        numbers = (
+            random.standard_normal(shape, np.float32) if style == "wide" else random.uniform(0.1, 1, shape)
+        )
+    elif dtype == ir.DataType.UINT8 and style == "wide":
+        numbers = random.integers(0, 256, shape)
+    else:
+        # Integers that index nothing are mostly masks, and a row that is all masked tells little.
+        numbers = random.random(shape) < (0.5 if dtype == ir.DataType.BOOL else 0.9)
+        if math.prod(shape) and shape:
+            numbers[..., 0] = True
+    return np.array(np.broadcast_to(numbers, shape), dtype.numpy())
+
+
+def _stretch(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Real data at another shape: cropped or repeated along each axis."""
+    for axis, size in enumerate(shape):
+        array = np.take(array, np.arange(size), axis=axis, mode="wrap")
+    return array
+
+
+def _lengths(space: InputSpace, samples: Sequence[Sample]) -> dict[str, str]:
+    """Integer inputs whose largest element is, in every sample, the size of another input's axis."""
+    sizes = [bind(space.axes, {name: array.shape for name, array in s.arrays.items()}) for s in samples]
+    found = {}
+    for name, axes in space.axes.items() if samples else ():
+        arrays = [sample.arrays[name] for sample in samples]
+        if len(axes) <= 1 and all(array.dtype.kind in "iu" and array.size for array in arrays):
+            for symbol in sizes[0]:
+                if symbol not in axes and all(
+                    a.max() == own[symbol] > 1 for a, own in zip(arrays, sizes, strict=True)
+                ):
+                    found[name] = symbol
+    return found

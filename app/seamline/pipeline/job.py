@@ -1,0 +1,109 @@
+"""The load stage: open the files, check the options against them, and set up what all stages share."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from seamline.backends import registry
+from seamline.backends.protocol import Backend
+from seamline.errors import BackendUnavailableError
+from seamline.export.archive import sha256_of
+from seamline.export.registry import with_export_needs
+from seamline.graph.describe import outline
+from seamline.graph.load import load
+from seamline.graph.normalise import normalise
+from seamline.graph.override import override_inputs
+from seamline.graph.samples import Sample, describe_samples, read_samples
+from seamline.graph.save import Scratch
+from seamline.isolation import Child
+from seamline.pipeline.admission import admit, check_backends
+from seamline.pipeline.inputs import InputSpace, resolve_inputs
+from seamline.pipeline.journal import Journal
+from seamline.pipeline.sessions import Sessions
+from seamline.pipeline.task import Task
+from seamline.schema.description import Inspection
+from seamline.schema.options import Options
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    task: Task
+    options: Options
+    """With the defaults filled in."""
+    journal: Journal
+    backends: Mapping[str, Backend]
+    scratch: Scratch
+    sessions: Sessions
+    child: Child
+    source: ir.Model
+    """The uploaded model, behind any overrides of its inputs. All results are checked against it."""
+    source_sha256: str
+    inspection: Inspection
+    space: InputSpace
+    samples: tuple[Sample, ...]
+
+    @property
+    def compiles(self) -> bool:
+        return self.options.kind == "compile"
+
+
+def open_job(task: Task, child: Child, journal: Journal) -> tuple[Job, ir.Model]:
+    """The job, and a normalised copy of its model to work on."""
+    config = task.config
+    check_backends(task.options, config)
+    journal.enter("load", "Reading the model")
+    uploaded = load(task.model, task.workspace, config, neighbours=task.neighbours)
+    dataset = describe_samples(task.samples, config) if task.samples else None
+
+    journal.enter("normalise", f"Normalising {len(uploaded.graph):,} nodes")
+    # The weights of a model that was only flattened are those that the user knows.
+    flat = normalise(uploaded, config, fold=False)
+    inspection = outline(uploaded, flat)
+    options = admit(task.options, inspection, dataset, config)
+    space = resolve_inputs(inspection.description.inputs, options, dataset)
+    override_inputs(flat, space.tensors, space.axes)
+    if options.override_inputs:
+        override_inputs(uploaded, space.tensors, space.axes)
+    samples = read_samples(task.samples, space.tensors, config) if task.samples else None
+    journal.note(*(samples.notes if samples else ()))
+    scratch = Scratch(task.workspace / "scratch")
+    job = Job(
+        task=task,
+        options=options,
+        journal=journal,
+        backends=_backends(with_export_needs(options), task),
+        scratch=scratch,
+        sessions=Sessions(scratch, config),
+        child=child,
+        source=uploaded,
+        source_sha256=_sha256(task.model),
+        inspection=inspection,
+        space=space,
+        samples=samples.samples if samples else (),
+    )
+    return job, flat
+
+
+def _backends(options: Options, task: Task) -> dict[str, Backend]:
+    backends = {}
+    for name, own in registry.backend_options(options).items():
+        kind = registry.find(name)
+        if kind.version() is None:
+            raise BackendUnavailableError(
+                f"The backend '{name}' is not installed here. Install it, or choose one of "
+                f"{', '.join(other for other, k in registry.available().items() if k.version())}."
+            )
+        backends[name] = kind(own, task.config)
+    return backends
+
+
+def _sha256(path: Path) -> str:
+    if not path.is_dir():
+        return sha256_of(path)
+    files = sorted(file for file in path.rglob("*") if file.is_file() and not file.is_symlink())
+    return hashlib.sha256("".join(map(sha256_of, files)).encode()).hexdigest()

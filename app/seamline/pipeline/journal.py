@@ -1,0 +1,60 @@
+"""What a job tells as it goes: progress, time by stage, and notes for the report."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from seamline.schema.progress import Progress, Stage
+
+_STARTS: dict[Stage, float] = {
+    "load": 0.0,
+    "normalise": 0.04,
+    "analyse": 0.07,
+    "rewrite": 0.1,
+    "partition": 0.14,
+    "profile": 0.2,
+    "build": 0.25,
+    "verify": 0.8,
+    "measure": 0.9,
+    "package": 0.94,
+}
+
+
+class Journal:
+    def __init__(self, on_progress: Callable[[Progress], None] | None) -> None:
+        self._on_progress = on_progress
+        self._stage: Stage = "load"
+        self._charged: Stage = "load"
+        self._fraction = 0.0
+        self._since = time.monotonic()
+        self._seconds: dict[str, float] = {}
+        self._notes: dict[str, None] = {}
+
+    def enter(self, stage: Stage, message: str, *, early: bool = False) -> None:
+        """`early` is for work of a later stage that is done ahead of it, and is no progress towards it."""
+        self._account()
+        self._charged = stage
+        if not early:
+            self._stage, self._fraction = stage, max(self._fraction, _STARTS[stage])
+        self.say(message)
+
+    def say(self, message: str) -> None:
+        if self._on_progress is not None:
+            self._on_progress(Progress(stage=self._stage, fraction=self._fraction, message=message))
+
+    def note(self, *notes: str) -> None:
+        self._notes.update(dict.fromkeys(notes))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(self._notes)
+
+    def timings(self) -> dict[str, float]:
+        self._account()
+        return {stage: round(seconds, 3) for stage, seconds in self._seconds.items()}
+
+    def _account(self) -> None:
+        now = time.monotonic()
+        self._seconds[self._charged] = self._seconds.get(self._charged, 0.0) + now - self._since
+        self._since = now

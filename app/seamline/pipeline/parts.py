@@ -1,0 +1,124 @@
+"""The profile stage: each group of a plan as a standalone model, with the ranges of its inputs."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx_ir as ir
+
+from seamline.errors import MissingRangeError
+from seamline.graph.edges import name_of
+from seamline.graph.extract import Region, extract
+from seamline.partition.plan import Group
+from seamline.pipeline.placement import Layout
+from seamline.pipeline.precision import Lowered
+from seamline.pipeline.study import Study
+from seamline.schema.tensor import PartitionInput, Profile
+
+Profiles = tuple[dict[str, Profile], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    id: str
+    group: Group
+    study: Study
+    inputs: tuple[PartitionInput, ...]
+    extracted: Callable[[], ir.Model]
+    """Made on first use, since a plan needs no model."""
+    lowered: Lowered | None = None
+    engines: Mapping[str | None, Path] = field(default_factory=dict)
+    """By target; None stands for the backend's default."""
+    reused: bool = False
+
+    @property
+    def exact(self) -> ir.Model:
+        """At the precision of the upload."""
+        return self.extracted()
+
+    @property
+    def given(self) -> ir.Model:
+        """What the backend compiles."""
+        return self.lowered.model if self.lowered else self.exact
+
+    @property
+    def runnable(self) -> ir.Model:
+        """What the bundle holds for ONNX Runtime."""
+        return self.lowered.runnable if self.lowered else self.exact
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.given is not self.exact
+
+    @property
+    def needs_engine(self) -> bool:
+        return self.group.accelerated and self.study.job.backends[self.group.executor].makes_engines
+
+    @property
+    def profiles(self) -> Profiles:
+        count = len(self.study.bounds)
+        return tuple({i.name: i.all_profiles[k] for i in self.inputs if i.all_profiles} for k in range(count))
+
+
+def make_parts(layout: Layout) -> list[Part]:
+    """Raises `MissingRangeError` where an engine needs a bound that nothing gives; a plan only notes that."""
+    study, parts = layout.study, []
+    for number, group in enumerate(layout.plan.groups):
+        inputs = tuple(_input(study, value, value.name in group.shape_inputs) for value in group.inputs)
+        extracted = functools.cache(functools.partial(extract, group, study.analysis, "partition"))
+        parts.append(part := Part(f"p{number}", group, study, inputs, extracted))
+        if part.needs_engine and (request := _request_for_bound(study, group)):
+            if study.job.compiles:
+                raise MissingRangeError(request)
+            study.job.journal.note(request)
+    return parts
+
+
+def trial_profiles(study: Study, region: Region) -> Profiles | None:
+    """For a region that no parser has seen, so any input may set a shape. None where a bound is missing."""
+    profiles = tuple(
+        {name_of(v): b.profile(v, with_values=True) for v in region.inputs} for b in study.bounds
+    )
+    complete = tuple({name: profile for name, profile in each.items() if profile} for each in profiles)
+    return complete if complete == profiles else None
+
+
+def _input(study: Study, value: ir.Value, sets_shape: bool) -> PartitionInput:
+    profiles = [found for bounds in study.bounds if (found := bounds.profile(value, with_values=sets_shape))]
+    known = len(profiles) == len(study.bounds)
+    return PartitionInput(
+        **dict(study.analysis.describe(value)),
+        profile=profiles[0] if known else None,
+        profiles=tuple(profiles) if known and len(profiles) > 1 else None,
+        is_shape_tensor=sets_shape,
+    )
+
+
+def _request_for_bound(study: Study, group: Group) -> str | None:
+    for value, bounds in ((value, bounds) for value in group.inputs for bounds in study.bounds):
+        for root in bounds.missing(value, with_values=value.name in group.shape_inputs):
+            if root.is_value:
+                count = sum(
+                    other.tensor == root.tensor and other.is_value
+                    for other in study.analysis.symbols.roots.values()
+                )
+                field, ends = "values", {"min": [1] * count, "opt": [100] * count, "max": [1000] * count}
+                subject = (
+                    f"The contents of '{root.tensor}' set the shape of '{value.name}', and have no range"
+                )
+            else:
+                origin = next((other for other in study.analysis.dims if other.name == root.tensor), value)
+                dims = study.analysis.dims[origin] or ()
+                extents = [bounds.extent(dim) or (1, 100, 1000) for dim in dims]
+                field, ends = (
+                    "shapes",
+                    {end: [e[k] for e in extents] for k, end in enumerate(("min", "opt", "max"))},
+                )
+                subject = f"No bound on axis {root.index} of '{root.tensor}' follows from the inputs' ranges"
+            example = json.dumps({field: {root.tensor: ends}})
+            return f"{subject}. An engine needs one: send samples to compile with, or a range like {example}."
+    return None

@@ -1,0 +1,159 @@
+"""The rewrite and partition stages: from a study to a plan."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from seamline.backends.protocol import Backend, Context
+from seamline.errors import NotFullyCompiledError
+from seamline.graph.analysis import uploaded_name
+from seamline.graph.edges import name_of, operator_of, with_nested
+from seamline.graph.lineage import origins
+from seamline.graph.rewrite import Rule, Trigger
+from seamline.partition.plan import Plan
+from seamline.partition.planner import Planner
+from seamline.partition.selector import Refusal
+from seamline.pipeline.job import Job
+from seamline.pipeline.study import Study
+
+# An expanded operator may hold another composite one.
+_REWRITE_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """What repair has learned. It goes by node name, so it outlasts rewrites."""
+
+    bans: Mapping[tuple[str, str], Refusal] = field(default_factory=dict)
+    """By backend and node."""
+    apart: frozenset[tuple[str, str]] = frozenset()
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    study: Study
+    plan: Plan
+    constraints: Constraints
+
+
+def rewrite(study: Study) -> Study:
+    """Apply the rules that always help, then those that turn refused nodes into accepted ones."""
+    job = study.job
+    if not job.options.rewrite or not any(backend.rewrites() for backend in job.backends.values()):
+        return study
+    study, _ = study.rewritten(rules_for(job, "always"), _rewritable(study))
+    start, refused = study, _refused(study) & _rewritable(study)
+    hopeful = refused
+    while hopeful:
+        study, left = start, hopeful
+        roots: dict[str, str] = {name: name for name in hopeful}
+        for _ in range(_REWRITE_ROUNDS):
+            study, applied = study.rewritten(rules_for(job, "refused"), left)
+            if not applied:
+                break
+            for each in applied:
+                roots |= dict.fromkeys(
+                    each.added, next(roots[name] for name in each.replaced if name in roots)
+                )
+            left = _refused(study) & (roots.keys() - refused)
+        # A rewrite whose result is refused too would only slow ONNX Runtime down.
+        futile = {roots[name] for name in left - refused}
+        if not futile:
+            return study
+        hopeful -= futile
+    return start
+
+
+def rules_for(job: Job, trigger: Trigger) -> list[Rule]:
+    rules = (rule for backend in job.backends.values() for rule in backend.rewrites())
+    return list(dict.fromkeys(rule for rule in rules if trigger in rule.trigger))
+
+
+def place(study: Study, constraints: Constraints) -> Layout:
+    job = study.job
+    _introduce(study)
+    nodes = {name_of(node): node for node in study.model.graph}
+    bans = {(backend, nodes[name]): why for (backend, name), why in constraints.bans.items() if name in nodes}
+    apart = [(nodes[a], nodes[b]) for a, b in constraints.apart if a in nodes and b in nodes]
+    # When everything must compile, a small region is no obstacle of its own.
+    least = job.options.min_partition_size or (1 if job.options.require_full else None)
+    planner = Planner(study.analysis, study.costs, list(job.backends.values()), least)
+    plan = planner.plan(bans | _bans(study), apart)
+    if job.options.require_full and plan.refusals:
+        raise NotFullyCompiledError(_obstacles(plan))
+    return Layout(study, plan, constraints)
+
+
+def _introduce(study: Study) -> None:
+    job = study.job
+    for backend in job.backends.values():
+        if getattr(backend, "context", None) is None or backend.context.analysis is not study.analysis:
+            backend.context = Context(study.analysis, job.options, job.scratch, job.child)
+            backend.before_partitioning()
+
+
+def _refused(study: Study) -> set[str]:
+    _introduce(study)
+    backends = study.job.backends.values()
+    return {name_of(node) for node in study.model.graph if all(backend.select(node) for backend in backends)}
+
+
+def _rewritable(study: Study) -> set[str]:
+    """An excluded node stays as it is."""
+    excluded = _excluded(study)
+    return {name_of(node) for node in study.model.graph if node not in excluded}
+
+
+def _bans(study: Study) -> dict[tuple[str, ir.Node], Refusal]:
+    bans = {}
+    excluded = _excluded(study)
+    for name, backend in study.job.backends.items():
+        for node, refusal in (_data_dependent(study, backend) | excluded).items():
+            bans[name, node] = refusal
+    return bans
+
+
+def _data_dependent(study: Study, backend: Backend) -> dict[ir.Node, Refusal]:
+    if not study.job.options.split_data_dependent:
+        return {}
+    return {
+        node: Refusal("data_dependent_shape", source.detail)
+        for node, source in study.analysis.sources.items()
+        if not (source.from_inputs and backend.takes_input_shape_values)
+    }
+
+
+def _excluded(study: Study) -> dict[ir.Node, Refusal]:
+    options = study.job.options
+    if not (options.exclude_ops or options.exclude_nodes):
+        return {}
+    ops = set(options.exclude_ops)
+    # Names hold brackets more often than patterns need them.
+    patterns = [fnmatch.translate(pattern.replace("[", "[[]")) for pattern in options.exclude_nodes]
+    matcher = re.compile("|".join(patterns) or "(?!)")
+    uploaded = {name_of(node): node for node in study.job.source.graph}
+    found = {}
+    for node in study.model.graph:
+        # The node itself, what its bodies hold, and the calls of functions that it came from.
+        sources = [uploaded[name] for name in origins(node) if name in uploaded]
+        kin = [*with_nested(node), *(source for source in sources if source.domain)]
+        if hit := next((other.op_type for other in kin if ops & {other.op_type, operator_of(other)}), None):
+            found[node] = Refusal("excluded", f"{hit} is in exclude_ops.")
+        elif hit := next((name for name in origins(node) if matcher.match(name)), None):
+            found[node] = Refusal("excluded", f"'{hit}' matches exclude_nodes.")
+    return found
+
+
+def _obstacles(plan: Plan) -> str:
+    by_cause: dict[tuple[str, str, str], list[str]] = {}
+    for node, refusal in plan.refusals.items():
+        by_cause.setdefault((node.op_type, refusal.reason, refusal.detail), []).append(uploaded_name(node))
+    lines = [
+        f"{op} ({', '.join(names)}): {reason}: {detail}" for (op, reason, detail), names in by_cause.items()
+    ]
+    return f"require_full is set, and {len(plan.refusals)} of the nodes would fall back.\n" + "\n".join(lines)

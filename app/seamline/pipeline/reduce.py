@@ -1,0 +1,77 @@
+"""Building the parts again in FP16 or BF16, as far as the tolerance allows."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from seamline.graph.edges import name_of
+from seamline.pipeline.forge import Forge
+from seamline.pipeline.parts import Part
+from seamline.pipeline.precision import lower
+from seamline.pipeline.reference import Reference
+from seamline.pipeline.sessions import Tensors
+from seamline.pipeline.verify import Judge, verify
+from seamline.schema.report import Verification
+
+# Parts that each keep the tolerance may miss it together, so they are then held to a share of it.
+_SHARES = (1.0, 0.25, 0.05)
+
+
+def reduce_precision(
+    parts: Sequence[Part], forge: Forge, reference: Reference
+) -> tuple[list[Part], Verification]:
+    """`parts` have built in FP32, which is what remains of one that cannot be reduced."""
+    job = parts[0].study.job
+    truths = _boundary_tensors(parts, reference)
+    for share in _SHARES:
+        job.journal.enter("build", f"Converting to {job.options.precision.upper()}")
+        lowered = [_lower(part, truths, share, forge) if part.group.accelerated else part for part in parts]
+        verification = verify(job, lowered, reference)
+        if verification.outcome != "failed":
+            return lowered, verification
+        if share == _SHARES[0] and (exact := verify(job, parts, reference)).outcome == "failed":
+            break
+    else:
+        job.journal.note(f"{job.options.precision.upper()} missed the tolerance end to end, so FP32 is kept.")
+    return list(parts), exact
+
+
+def _boundary_tensors(parts: Sequence[Part], reference: Reference) -> list[Tensors]:
+    """From the FP32 parts themselves, which also have the tensors that rewrites brought in."""
+    sessions = parts[0].study.job.sessions
+    truths = [dict(run.feeds) for run in reference.runs]
+    for part in parts if truths else ():
+        session = sessions.open(part.exact)
+        for tensors in truths:
+            tensors.update(session.run(tensors))
+    return list(truths)
+
+
+def _lower(part: Part, truths: Sequence[Tensors], share: float, forge: Forge) -> Part:
+    job = part.study.job
+    judge = Judge(job)
+    cases = [{name_of(value): tensors[name_of(value)] for value in part.group.inputs} for tensors in truths]
+
+    def excess(case: int, outputs: Tensors) -> float:
+        found = (
+            judge.difference(name, outputs[name], truths[case][name])
+            for name in map(name_of, part.group.outputs)
+        )
+        return max((each.excess for each in found), default=0.0) / share
+
+    def builds(model: ir.Model) -> bool:
+        return forge.trial(part.group.executor, model, part.profiles, forge.targets[0]).fault is None
+
+    attempt = functools.partial(lower, part.exact, job.options.precision, cases, excess, job.sessions.open)
+    for check in (None, builds):
+        (lowered,), failures = forge.build([dataclasses.replace(part, lowered=attempt(builds=check))])
+        if not failures:
+            return lowered
+    job.journal.note(
+        f"{part.id} stays in FP32: it does not build in {job.options.precision.upper()}. {failures[0].result.error[:300]}"
+    )
+    return part

@@ -1,0 +1,90 @@
+"""Building pieces of a failed partition, within the job's repair budget."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import time
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from seamline.graph.edges import reads
+from seamline.graph.extract import Region, extract, region_of
+from seamline.pipeline.forge import Failure, Forge
+from seamline.pipeline.parts import trial_profiles
+from seamline.pipeline.study import Study
+from seamline.schema.build import BuildResult
+from seamline.schema.options import RepairBudget
+
+_ALIKE = 0.6
+
+
+class BudgetSpentError(Exception):
+    pass
+
+
+class Budget:
+    """Counts from the first failure."""
+
+    def __init__(self, limits: RepairBudget, forge: Forge) -> None:
+        self._forge = forge
+        self._last_build = forge.builds + limits.builds
+        self._deadline = time.monotonic() + limits.seconds
+
+    def check(self) -> None:
+        if self._forge.builds >= self._last_build or time.monotonic() >= self._deadline:
+            raise BudgetSpentError
+
+
+class Trials:
+    def __init__(self, failure: Failure, forge: Forge, budget: Budget) -> None:
+        self.failure = failure
+        self._forge = forge
+        self._budget = budget
+
+    def build(self, study: Study, nodes: Sequence[ir.Node]) -> BuildResult | None:
+        """None where these nodes cannot be tried alone, for want of a bound."""
+        region = piece(study, nodes)
+        profiles = trial_profiles(study, region)
+        if profiles is None or not region.outputs:
+            return None
+        self._budget.check()
+        model = extract(region, study.analysis, "partition")
+        return self._forge.trial(self.failure.part.group.executor, model, profiles, self.failure.target)
+
+    def builds(self, study: Study, nodes: Sequence[ir.Node]) -> bool:
+        result = self.build(study, nodes)
+        return result is not None and result.fault is None
+
+    def reproduces(self, nodes: Sequence[ir.Node]) -> bool:
+        """Cutting can cause faults of its own, so only the same fault counts."""
+        result, original = self.build(self.failure.part.study, nodes), self.failure.result
+        if result is None or result.fault != original.fault:
+            return False
+        if result.fault != "error":
+            return True
+        return difflib.SequenceMatcher(None, _gist(result.error), _gist(original.error)).ratio() >= _ALIKE
+
+
+def piece(study: Study, nodes: Sequence[ir.Node]) -> Region:
+    """These nodes and the repeatable ones that feed them, giving all that others read."""
+    chosen, stack = set(nodes), list(nodes)
+    while stack:
+        for value in reads(stack.pop()):
+            producer = value.producer()
+            if producer is not None and producer in study.analysis.repeatable and producer not in chosen:
+                chosen.add(producer)
+                stack.append(producer)
+    outputs = [
+        value
+        for node in nodes
+        for value in node.outputs
+        if value.is_graph_output() or any(user not in chosen for user in value.consumers())
+    ]
+    return region_of([node for node in study.model.graph if node in chosen], outputs)
+
+
+def _gist(error: str) -> list[str]:
+    """The words of an error, without the names and numbers that differ between pieces."""
+    return [word for word in error.split() if re.fullmatch(r"[A-Za-z_():,.]+", word)][:60]

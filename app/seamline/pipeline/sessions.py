@@ -1,0 +1,102 @@
+"""Running models in ONNX Runtime on the CPU, with the same noise on every run."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+import onnx_ir as ir
+import onnxruntime
+
+from seamline.errors import ExecutionError
+from seamline.graph.edges import RANDOM_OPS
+from seamline.graph.save import Scratch
+from seamline.runtime.host import HostSession
+from seamline.schema.config import PipelineConfig
+
+Tensors: TypeAlias = Mapping[str, Any]
+
+SHAPE_OF = "seamline.shape_of:"
+_SEED = 7
+
+
+class Session:
+    def __init__(self, path: Path, libraries: Sequence[Path], *, optimised: bool, is_random: bool) -> None:
+        self._path, self._libraries, self._is_random = path, libraries, is_random
+        self._optimised = optimised
+        self._ran = False
+        try:
+            self._session = self._open()
+        except ExecutionError:
+            # Some operators have kernels only once fused, and some optimisations fail on valid models.
+            self._optimised = not optimised
+            self._session = self._open()
+
+    def run(self, tensors: Tensors) -> dict[str, Any]:
+        # A seeded operator starts its sequence again only in a new session.
+        if self._is_random and self._ran:
+            self._session = self._open()
+        self._ran = True
+        return self._session.run(tensors)
+
+    def _open(self) -> HostSession:
+        options = onnxruntime.SessionOptions()
+        # Sessions here run a few times each, on shapes that differ: planning for reuse only costs.
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        if not self._optimised:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # This order runs Shape nodes at once, so that they keep no tensor alive.
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        return HostSession(self._path, self._libraries, options=options)
+
+
+class Sessions:
+    def __init__(self, scratch: Scratch, config: PipelineConfig) -> None:
+        self._scratch = scratch
+        self._libraries = config.custom_op_libraries
+        self._numbers = itertools.count()
+
+    def open(
+        self,
+        model: ir.Model,
+        *,
+        optimised: bool = False,
+        also: Sequence[str] = (),
+        shapes_of: Sequence[str] = (),
+    ) -> Session:
+        """`also` names further outputs. The shapes of `shapes_of` come out under `SHAPE_OF` + name.
+
+        Raises `ExecutionError` if ONNX Runtime cannot load the model.
+        """
+        path = self._scratch.write(model, f"run-{next(self._numbers)}")
+        proto = onnx.load(path, load_external_data=False)
+        random = [node for node in _nodes(proto) if node.op_type in RANDOM_OPS or node.op_type == "Dropout"]
+        random = [node for node in random if node.op_type != "Dropout" or len(node.input) > 2]
+        for node in random:
+            if all(attribute.name != "seed" for attribute in node.attribute):
+                seed = _SEED if node.op_type == "Dropout" else float(_SEED)
+                node.attribute.append(onnx.helper.make_attribute("seed", seed))
+        if shapes_of and all(opset.domain for opset in proto.opset_import):
+            proto.opset_import.add(domain="", version=13)
+        for name in shapes_of:
+            proto.graph.node.add(op_type="Shape", input=[name], output=[SHAPE_OF + name])
+        given = {value.name for value in proto.graph.output}
+        for name in dict.fromkeys((*also, *(SHAPE_OF + name for name in shapes_of))):
+            if name not in given:
+                proto.graph.output.add(name=name)
+        if random or also or shapes_of:
+            path.write_bytes(proto.SerializeToString())
+        return Session(path, self._libraries, optimised=optimised, is_random=bool(random))
+
+
+def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    stack = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
+    while stack:
+        yield (node := stack.pop())
+        for attribute in node.attribute:
+            if attribute.type in (attribute.GRAPH, attribute.GRAPHS):
+                stack.extend(inner for graph in (attribute.g, *attribute.graphs) for inner in graph.node)

@@ -1,0 +1,143 @@
+"""One version of the working graph, with all that is known about it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from seamline.errors import InvalidOptionsError
+from seamline.graph.analysis import Analysis, analyse, uploaded_name
+from seamline.graph.cost import Costs
+from seamline.graph.lineage import origins
+from seamline.graph.normalise import tidy
+from seamline.graph.rewrite import Applied, Rule, apply_rules
+from seamline.graph.shapes.observations import Observations
+from seamline.pipeline.bounds import Bounds, Evidence, Tightness
+from seamline.pipeline.job import Job
+from seamline.pipeline.observe import observe
+from seamline.pipeline.reference import Reference
+from seamline.schema.report import Rewrite
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    job: Job
+    analysis: Analysis
+    bounds: tuple[Bounds, ...]
+    """One for each profile."""
+    costs: Costs
+    evidence: Evidence
+    observations: Observations = ()
+    is_observed: bool = False
+    """Whether the observations are of this very graph. Older ones hold for the tensors that remain."""
+    rewrites: tuple[Rewrite, ...] = ()
+
+    @classmethod
+    def first(cls, job: Job, model: ir.Model) -> Study:
+        """Takes `model` over."""
+        if job.options.rewrite:
+            tidy(model, job.task.config)
+        job.journal.enter("analyse", "Inferring shapes")
+        evidence = Evidence(job.samples, job.options.headroom, corners_ran=False)
+        study = cls._of(job, _analyse(job, model, ()), evidence)
+        if job.options.override_inputs:
+            study._check_overrides()
+        return study
+
+    @classmethod
+    def _of(cls, job: Job, analysis: Analysis, evidence: Evidence) -> Study:
+        profiles = zip(job.space.spans, job.space.ranges, strict=True)
+        bounds = tuple(Bounds(analysis, spans, given, evidence) for spans, given in profiles)
+        return cls(job, analysis, bounds, Costs(analysis, bounds[0].usual()), evidence)
+
+    @property
+    def model(self) -> ir.Model:
+        return self.analysis.model
+
+    @property
+    def has_unknowns(self) -> bool:
+        """Whether a run could tell more than inference did."""
+        return bool(self.analysis.lost_at) or any(
+            root.kind != "input" for root in self.analysis.symbols.roots.values()
+        )
+
+    def observed(self, reference: Reference) -> Study:
+        """This study is spent: the new one annotates the same graph."""
+        if self.is_observed or not reference.runs:
+            return self
+        self.job.journal.say("Running the model to see its inner shapes")
+        observations = observe(self.analysis, [run.feeds for run in reference.runs], self.job.sessions)
+        evidence = dataclasses.replace(self.evidence, corners_ran=reference.corners_ran)
+        study = self._of(self.job, _analyse(self.job, self.model, observations), evidence)
+        return dataclasses.replace(study, observations=observations, is_observed=True, rewrites=self.rewrites)
+
+    def tightened(self, tightness: Tightness) -> Study:
+        study = self._of(self.job, self.analysis, dataclasses.replace(self.evidence, tightness=tightness))
+        return dataclasses.replace(self, bounds=study.bounds, costs=study.costs, evidence=study.evidence)
+
+    def rewritten(
+        self, rules: Sequence[Rule], only: Collection[str] | None = None
+    ) -> tuple[Study, list[Applied]]:
+        """A study of a rewritten copy; or this one, where no rule matches."""
+        nodes = [node for node in self.model.graph if only is None or node.name in only]
+        present = {f"{node.domain}.{node.op_type}" if node.domain else node.op_type for node in nodes}
+        rules = [rule for rule in rules if nodes and (rule.ops is None or present.intersection(rule.ops))]
+        if not rules or not self.job.options.rewrite:
+            return self, []
+        model = self.model.clone()
+        if not (applied := apply_rules(model, rules, only)):
+            return self, []
+        tidy(model, self.job.task.config)
+        study = self._of(self.job, _analyse(self.job, model, self.observations), self.evidence)
+        rewrites = (*self.rewrites, *self._describe(applied))
+        return dataclasses.replace(study, observations=self.observations, rewrites=rewrites), applied
+
+    def _describe(self, applied: Sequence[Applied]) -> list[Rewrite]:
+        lineage = {node.name: origins(node) for node in self.model.graph}
+        names: dict[Rule, dict[str, None]] = {}
+        for each in applied:
+            found = (origin for name in each.replaced for origin in lineage.get(name, ()))
+            names.setdefault(each.rule, {}).update(dict.fromkeys(found))
+        return [
+            Rewrite(rule=rule.name, detail=rule.summary, nodes=tuple(nodes)) for rule, nodes in names.items()
+        ]
+
+    def _check_overrides(self) -> None:
+        conflicts = dict(self.analysis.conflicts)
+        for node in self.model.graph:
+            if (
+                node.op_type == "Reshape"
+                and node not in conflicts
+                and (conflict := self._lost_elements(node))
+            ):
+                conflicts[node] = conflict
+        for node in self.model.graph:
+            if node in conflicts:
+                raise InvalidOptionsError(
+                    f"override_inputs: the {node.op_type} node '{uploaded_name(node)}' is written for the declared "
+                    f"shapes: {conflicts[node]}. Export the model again with the shapes that you need."
+                )
+
+    def _lost_elements(self, reshape: ir.Node) -> str | None:
+        before, after = (
+            self.analysis.dims.get(value) if value else None
+            for value in (reshape.inputs[0], *reshape.outputs)
+        )
+        if before is None or after is None or self.analysis.symbols.depends_on_data((*before, *after)):
+            return None
+        for bounds in self.bounds:
+            sizes = [[bounds.extent(dim) for dim in dims] for dims in (before, after)]
+            for end in range(3) if all(map(all, sizes)) else ():
+                given, wanted = ([extent[end] for extent in dims if extent] for dims in sizes)
+                if math.prod(given) != math.prod(wanted):
+                    return f"the shape {given} does not fit {wanted}"
+        return None
+
+
+def _analyse(job: Job, model: ir.Model, observations: Observations) -> Analysis:
+    empty = {name for spans in job.space.spans for name, span in spans.items() if span.min == 0}
+    return analyse(model, observations, may_be_zero=empty)
