@@ -53,7 +53,7 @@ class InputOverride(Strict):
 class RepairBudget(Strict):
     """When either is spent, what still fails to build goes to ONNX Runtime."""
 
-    builds: int = Field(200, ge=0, le=10_000)
+    builds: int = Field(400, ge=0, le=10_000)
     seconds: float = Field(1800, ge=0)
 
 

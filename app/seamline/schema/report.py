@@ -53,6 +53,7 @@ REMEDIES = {
     "unknown_shape": "Send samples, or give the tensor's range in shapes.",
     "too_small": "Lower min_partition_size.",
     "not_worth_it": "Nothing to do; set min_partition_size to 1 to compile it regardless.",
+    "constant": "Nothing to do: it only gives a constant to other nodes in ONNX Runtime.",
     "vetoed": "See the backend's reason.",
     "build_failed": "Send the reproducer to the backend's vendor, or try a newer version of it.",
     "repair_budget": "Raise repair_budget.",
@@ -92,7 +93,7 @@ class Repair(Frozen):
     fault: Literal["error", "crash", "timeout", "memory", "wrong_results"]
     error: str
     nodes: tuple[str, ...] = Field(description="The smallest cause that was found.")
-    action: Literal["rewrite", "cut", "fallback"]
+    action: Literal["rewrite", "narrow", "cut", "fallback"]
     detail: str
     builds: int
     seconds: float
