@@ -83,8 +83,9 @@ class _Cut(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         features = self.backbone(x).flatten(2)[0].T
-        # Chosen by the signs of pixels, which are the same in every precision.
-        chosen = torch.nonzero(x[0, 0, ::4, ::4].flatten() > 0)[:, 0]
+        # A score has the sign of a pixel, so that every precision chooses the same places.
+        scores = (1 + features.mean(1)) * x[0, 0, ::4, ::4].flatten()
+        chosen = torch.nonzero(scores > 0)[:, 0]
         return self.head(features[chosen])
 
 
