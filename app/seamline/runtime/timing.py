@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from seamline.runtime.cuda import Gpu
-from seamline.runtime.onnx_part import CPU, CUDA
+from seamline.runtime.host import CPU
+from seamline.runtime.onnx_part import CUDA
 from seamline.runtime.program import Program
 from seamline.runtime.session import Session
 from seamline.schema.device import Device, Latency, Measurement
