@@ -33,8 +33,7 @@ def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(api, proj
     (tmp_path / "schemathesis.toml").write_text(
         f"""
         [[operations]]
-        include-path = ["/v1/models", "/v1/datasets"]
-        include-method = "POST"
+        include-name = ["POST /v1/models", "POST /v1/datasets"]
         generation.max-examples = 2
 
         [[operations]]

@@ -13,6 +13,7 @@ from seamline.api import openapi, problems
 from seamline.api.middleware import Guard, Tracing
 from seamline.api.routes import artifacts, jobs, sources, system, uploads
 from seamline.api.service import Service
+from seamline.console import pages
 
 _ROUTERS = (sources.models, sources.datasets, uploads.router, jobs.router, artifacts.router, system.router)
 _EXPOSED = (
@@ -61,4 +62,5 @@ def create_app(service: Service) -> FastAPI:
     problems.install(app)
     for router in _ROUTERS:
         app.include_router(router)
+    pages.mount(app)
     return app

@@ -20,7 +20,7 @@ from seamline.errors import InputError, LimitError
 from seamline.schema.access import Role
 
 ROLE = "x-role"
-PUBLIC = {ROLE: None, "security": []}
+PUBLIC: dict[str, Any] = {ROLE: None, "security": []}
 
 Limit = Annotated[int, Query(ge=1, le=1000, description="The most items in a page.")]
 Cursor = Annotated[str | None, Query(max_length=200, description="An earlier page's `next_cursor`.")]

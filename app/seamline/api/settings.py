@@ -1,4 +1,4 @@
-"""The settings that only the API reads."""
+"""The settings of `seamline serve` and `seamline worker` that the store and the jobs do not read."""
 
 from __future__ import annotations
 

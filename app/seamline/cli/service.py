@@ -58,10 +58,10 @@ def serve(
 
 def worker(data_dir: DataDir = None) -> None:
     """Run one more worker."""
-    from seamline.api import server
+    from seamline.api import process
     from seamline.api.settings import ApiSettings
 
-    server.work(ApiSettings.read(data_dir=data_dir))
+    process.work(ApiSettings.read(data_dir=data_dir))
 
 
 def migrate(data_dir: DataDir = None) -> None:

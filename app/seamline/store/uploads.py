@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import sqlalchemy as sa
 
 from seamline.errors import ConflictError, InputError, NotFoundError
-from seamline.schema.api import Upload, UploadRequest
+from seamline.schema.api import SourceKind, Upload, UploadRequest
 from seamline.store.blobs import Blobs
 from seamline.store.database import Database, Now
 from seamline.store.objects import translated
@@ -20,6 +20,15 @@ from seamline.store.tables import upload_parts, uploads
 def upload_id(kind: str, sha256: str) -> str:
     """It follows the content, so a client that starts over finds its upload again."""
     return f"{kind}_{sha256}"
+
+
+def file_of(id: str) -> tuple[SourceKind, str]:
+    """The kind and the hash in an upload's id."""
+    named, _, sha256 = id.partition("_")
+    for kind in get_args(SourceKind):
+        if kind == named:
+            return kind, sha256
+    raise _missing(id)
 
 
 class Uploads:

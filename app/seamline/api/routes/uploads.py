@@ -58,11 +58,9 @@ async def send_upload_part(
 @router.post("/{upload_id}/complete", openapi_extra=needs("submit"))
 async def complete_upload(call: TheCall, upload_id: str) -> Model | Dataset:
     """Check the hash and store the file. Calling it again gives the same answer."""
-    kind, _, sha256 = upload_id.partition("_")
     stored = call.store.uploads
-    source = None
-    if kind == "model" or kind == "dataset":
-        source = await to_thread.run_sync(intake.known, call, kind, sha256)
+    kind, sha256 = uploads.file_of(upload_id)
+    source = await to_thread.run_sync(intake.known, call, kind, sha256)
     if source is None:
         upload = await to_thread.run_sync(stored.get, call.project, upload_id)
         async with call.service.scratch_file() as path:
