@@ -289,7 +289,8 @@ def weight_shared_across_cut(path):
 
 @form
 def strings(path):
-    text = f"""g (float[2,4] x, string[2] words) => (float[2,4] y, string[3] more) <string[1] end = {{"end"}}> {{
+    text = f"""g (float[2,4] x, string[2] words) => (float[2,4] y, string[3] more)
+        <string[1] end = {{"end"}}> {{
         {CHAIN}  [join] more = Concat<axis = 0>(words, end) }}"""
     feeds = {"x": X, "words": np.array(["one", "zw\u00f6lf"], object)}
     return saved(path, parse(text), feeds, y=CHAINED, more=np.array(["one", "zw\u00f6lf", "end"], object))

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from seamline.errors import InvalidModelError
 from seamline.graph.lineage import origins
 from seamline.graph.mapped import MappedTensor
 from seamline.graph.normalise import normalise, tidy
@@ -86,6 +87,13 @@ def test_a_call_may_omit_inputs_and_outputs_and_sit_in_a_branch(normalised):
     assert operators(graph.all_nodes()) == ["If", "Abs", "Clip", "Neg"]
     names = [value.name for node in graph.all_nodes() for value in node.outputs]
     assert len(set(names)) == len(names)
+
+
+def test_an_attribute_of_the_wrong_type_for_its_function_is_refused(normalised):
+    text = f'{X_TO_Y} {{ [call] y = f.F<k = "two">(x) }}'
+    text += function("F <k> (x) => (y) { c = Constant<value_float: float = @k>()  y = Mul(x, c) }")
+    with pytest.raises(InvalidModelError, match="'call' gives the attribute 'k' as STRING"):
+        normalised(text)
 
 
 def test_a_body_that_shadows_an_outer_name_gives_way(normalised):

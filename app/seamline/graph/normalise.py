@@ -38,6 +38,8 @@ def tidy(model: ir.Model, config: PipelineConfig) -> None:
 
 def _simplify(model: ir.Model, config: PipelineConfig) -> None:
     ledger = Ledger()
-    Sweep(model, ledger, config.max_fold_bytes).run(model.graph)
-    prune(model.graph, ledger)
-    ledger.settle(model.graph)
+    sweep = Sweep(model, ledger, config.max_fold_bytes)
+    sweep.run(model.graph)
+    if sweep.changed:
+        prune(model.graph, ledger)
+        ledger.settle(model.graph)

@@ -143,7 +143,7 @@ RISKS = {
         "digits",
     ),
     "mean": (
-        "<float k = {400}> { a = Add(x, k)  [n] b = ReduceMean(a)  y = Sub(a, b) }",
+        "<float k = {400}> { a = Add(x, k)  [n] b = ReduceMean(a)  y = Div(a, b) }",
         "n",
         "accumulates",
     ),

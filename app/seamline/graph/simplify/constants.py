@@ -21,7 +21,9 @@ def constant_tensor(attributes: list[ir.Attr]) -> ir.TensorProtocol | None:
     """What a Constant node with these attributes gives."""
     for attribute in attributes:
         if attribute.name == "value" and attribute.type == ir.AttributeType.TENSOR:
-            return attribute.as_tensor()
+            # `as_tensor` checks a protocol, which costs more than all else that is done with the node.
+            tensor: ir.TensorProtocol = attribute.value
+            return tensor
         if attribute.name in _NUMBERS:
             return ir.Tensor(np.array(attribute.value, _NUMBERS[attribute.name]))
         if attribute.name in ("value_string", "value_strings"):

@@ -157,7 +157,13 @@ class _Copier:
         if attribute.ref_attr_name is not None:
             if attribute.ref_attr_name not in frame.arguments:
                 return None
+            wanted = attribute.type
             attribute, home = frame.arguments[attribute.ref_attr_name]
+            if attribute.type != wanted:
+                raise InvalidModelError(
+                    f"The call '{frame.prefix[:-1]}' gives the attribute '{attribute.name}' as "
+                    f"{attribute.type.name}, and its function takes {wanted.name}. Export the model again."
+                )
             frame = home or frame
         if attribute.type == _GRAPH:
             return ir.AttrGraph(name, self.graph(attribute.value, frame))

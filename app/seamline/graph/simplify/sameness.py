@@ -2,40 +2,47 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from seamline.graph.edges import bodies, is_random
+from seamline.graph.edges import RANDOM_OPS, is_random
 from seamline.graph.simplify.constants import constant_of
 
 SMALL_BYTES = 1024
 
+_PLAIN = frozenset(ir.AttributeType[kind + many] for kind in ("INT", "FLOAT", "STRING") for many in ("", "S"))
+_NESTING = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 # Pure, but where they stand tells a backend which arithmetic to do in integers.
 _QUANTISING = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
 
 
 def is_pure(node: ir.Node) -> bool:
     """Whether the node may be folded or merged. An operator from another domain may hold state."""
-    if node.domain or node.op_type in _QUANTISING or bodies(node):
+    if node.domain or node.op_type in _QUANTISING or node.op_type in RANDOM_OPS or node.op_type in _NESTING:
         return False
-    return not is_random(node)
+    return node.op_type != "Dropout" or not is_random(node)
 
 
 def tensor_key(tensor: ir.TensorProtocol) -> Hashable:
-    if tensor.dtype == ir.DataType.STRING or tensor.nbytes > SMALL_BYTES:
+    dtype, dims = tensor.dtype, tensor.shape.numpy()
+    if dtype == ir.DataType.STRING or math.prod(dims) * dtype.itemsize > SMALL_BYTES:
         return id(tensor)
-    return tensor.dtype, tensor.shape.numpy(), tensor.tobytes()
+    return dtype, dims, tensor.tobytes()
 
 
 def attributes_key(node: ir.Node) -> Hashable:
-    """`repr` tells 0.0 from -0.0, which compare equal."""
     if not node.attributes:
         return ()
-    return tuple(
-        (name, tensor_key(item.value) if item.type == ir.AttributeType.TENSOR else repr(item.value))
-        for name, item in sorted(node.attributes.items())
-    )
+    return tuple((name, _attribute_key(item)) for name, item in sorted(node.attributes.items()))
+
+
+def _attribute_key(attribute: ir.Attr) -> Hashable:
+    if attribute.type in _PLAIN:
+        # `repr` tells 0.0 from -0.0, which compare equal.
+        return repr(attribute.value)
+    return tensor_key(attribute.value) if attribute.type == ir.AttributeType.TENSOR else id(attribute)
 
 
 class Twins:
@@ -46,9 +53,7 @@ class Twins:
         self._constants: dict[ir.Value | None, Hashable] = {}
 
     def earlier(self, node: ir.Node) -> ir.Node | None:
-        if not is_pure(node) or any(
-            item.type == ir.AttributeType.TENSORS for item in node.attributes.values()
-        ):
+        if not is_pure(node):
             return None
         outputs = tuple(bool(value.name) for value in node.outputs)
         key = (node.op_type, attributes_key(node), outputs, *map(self._input_key, node.inputs))

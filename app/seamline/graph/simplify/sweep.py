@@ -17,6 +17,7 @@ class Sweep:
     """Value names must be unique across nested graphs. Recursion follows nesting."""
 
     def __init__(self, model: ir.Model, ledger: Ledger, max_fold_bytes: int) -> None:
+        self.changed = False
         self._model = model
         self._ledger = ledger
         self._folder = Folder(model, max_fold_bytes)
@@ -36,6 +37,7 @@ class Sweep:
                 for body in nested:
                     self.run(body)
         graph.remove(gone)
+        self.changed |= bool(gone)
 
     def _replace(self, graph: ir.Graph, node: ir.Node, twins: Twins) -> bool:
         if node.domain:
@@ -85,8 +87,8 @@ class Sweep:
         condition = constant_of(node.inputs[0])
         if condition is None or condition.size != 1:
             return False
-        branch = node.attributes["then_branch" if condition.numpy().item() else "else_branch"].as_graph()
-        if len(branch.outputs) != len(node.outputs) or branch.inputs:
+        branch = node.attributes.get_graph("then_branch" if condition.numpy().item() else "else_branch")
+        if branch is None or len(branch.outputs) != len(node.outputs) or branch.inputs:
             return False
         self._ledger.note_inputs(node)
         results, nodes, weights = list(branch.outputs), list(branch), list(branch.initializers.values())

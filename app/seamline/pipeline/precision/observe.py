@@ -47,17 +47,16 @@ def observe(model: ir.Model, cases: Sequence[Feeds], open_session: OpenSession) 
     zero = initializer(editor.name("zero"), ir.Tensor(np.array(0, np.float32)))
     graph.register_initializer(infinity)
     graph.register_initializer(zero)
+    added: list[ir.Node] = []
 
     def add(
         op_type: str, *inputs: ir.Value, dtype: ir.DataType = ir.DataType.FLOAT, **attributes: int
     ) -> ir.Value:
-        node = editor.node(op_type, inputs, f"probe/{op_type}", dtype, attributes)
-        graph.append(node)
-        return node.outputs[0]
+        added.append(editor.node(op_type, inputs, f"probe/{op_type}", dtype, attributes))
+        return added[-1].outputs[0]
 
     probes = {}
-    # ONNX Runtime starts with the last leaf. So the first tensor is probed, and can be freed, first.
-    for value in reversed(watched):
+    for value in watched:
         magnitude = add("Abs", value)
         if probed.opset_imports[""] >= _WHERE_OPSET:
             magnitude = add(
@@ -65,6 +64,9 @@ def observe(model: ir.Model, cases: Sequence[Feeds], open_session: OpenSession) 
             )
         peak, size = add("ReduceMax", magnitude, keepdims=0), add("Size", value, dtype=ir.DataType.INT64)
         graph.outputs.extend((peak, size))
+        # Right after its tensor, so that a session that keeps to the given order can free that at once.
+        graph.insert_after(value.producer() or graph[0], added)
+        added.clear()
         probes[name_of(value)] = name_of(peak), name_of(size)
     session = open_session(probed)
     wanted = [name for pair in probes.values() for name in pair]

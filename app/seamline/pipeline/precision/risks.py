@@ -97,7 +97,7 @@ def _constants(graph: ir.Graph, half: Format) -> _Findings:
     peaks = {v: _peak(v.const_value) for v in graph.initializers.values() if v.const_value and is_float(v)}
     for node in graph:
         if node.op_type == "ConstantOfShape" and is_float(node.outputs[0]) and "value" in node.attributes:
-            peaks[node.outputs[0]] = _peak(node.attributes["value"].as_tensor())
+            peaks[node.outputs[0]] = _peak(node.attributes["value"].value)
     huge = {value: peak for value, peak in peaks.items() if peak > half.largest}
     tiny = {
         value: peak for value, peak in peaks.items() if 0 < peak < half.smallest_normal / _SUBNORMAL_SLACK
