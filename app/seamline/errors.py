@@ -14,8 +14,6 @@ class SeamlineError(Exception):
     """Base of every error that Seamline raises on purpose."""
 
     code: ClassVar[str] = "internal_error"
-    report: Any = None
-    """The job's `Report`, where it failed only after one was written: by a gate, or its verification."""
 
     def __init__(self, detail: str) -> None:
         super().__init__(detail)

@@ -39,7 +39,7 @@ def test_a_plan_shows_live_progress_in_a_terminal_and_keeps_its_json_clean(tmp_p
             drawn += chunk
     assert json.loads(finish(process).stdout)["provisional"]
     assert b"\x1b[" in drawn
-    assert b"100%" in drawn
+    assert b"partition: " in drawn
 
 
 @pytest.mark.parametrize(

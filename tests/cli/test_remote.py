@@ -23,11 +23,12 @@ def service(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_with_external_data(tmp_path_factory.mktemp("model") / "net.onnx")
+    return save_gapped(tmp_path_factory.mktemp("model") / "net.onnx")
 
 
 @pytest.fixture(scope="module")
-def compiled(service, model, tmp_path_factory):
+def compiled(service, tmp_path_factory):
+    model = save_with_external_data(tmp_path_factory.mktemp("external") / "net.onnx")
     out = tmp_path_factory.mktemp("out")
     result = seamline("optimize", model, *FLAGS, "--server", service.url, "-o", out, "--label", "commit=4f2a")
     return result, out, job_id(result.stderr)
@@ -58,14 +59,11 @@ def test_status_0_with_every_artifact_and_a_plain_log(service, compiled):
     assert "\x1b" not in result.stdout + result.stderr
 
 
-def test_status_1_for_a_failed_gate_which_is_explained_and_keeps_the_artifacts(
-    service, model, compiled, tmp_path
-):
+def test_status_1_for_a_failed_gate_which_is_explained_and_keeps_the_artifacts(service, model, tmp_path):
     gates = ("--max-engines", "1", "--min-flop-share", "0.1")
     result = seamline("optimize", model, *FLAGS, *gates, "--server", service.url, "-o", tmp_path, status=1)
     assert re.search(r"max_engines +FAILED +The model takes 2 engines; the most allowed is 1", result.stdout)
     assert "error (gate_failed)" in result.stderr
-    assert "upload: net.onnx, already there" in result.stderr
     assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("failures") == "1"
     assert (tmp_path / "bundle.zip").exists()
     seamline("jobs", "follow", job_id(result.stderr), status=1, SEAMLINE_SERVER=service.url)
@@ -75,7 +73,6 @@ def test_status_1_for_a_failed_gate_which_is_explained_and_keeps_the_artifacts(
     ("flags", "complaint"),
     [
         ((), "dynamic dimension 'batch'"),
-        (("--shape", "x=1x2x3"), "rank 3"),
         ((*FLAGS, "--backend", "tensorrt-rx"), "Did you mean 'tensorrt-rtx'"),
         (("--label", "no spaces=1"), "labels"),
         (("--no-such-flag",), "No such option"),

@@ -94,10 +94,12 @@ def test_an_artifact_cannot_be_written_outside_the_folder(service, job, tmp_path
 def test_a_failed_gate_raises_with_the_report_after_the_artifacts_are_written(client, model, job, tmp_path):
     options = OPTIONS | {"exclude_nodes": ["second"], "gates": {"no_regression_against": job.id}}
     submitted = []
+    for name in ("triton.zip", "notes.zip"):
+        (tmp_path / name).touch()
     with pytest.raises(GateError) as caught:
         client.optimize(model, tmp_path, options, on_submit=submitted.append)
     assert "the accelerated work fell" in caught.value.report.gates[0].detail
-    assert (tmp_path / "bundle.zip").exists()
+    assert {path.name for path in tmp_path.glob("*.zip")} == {"bundle.zip", "notes.zip"}
     assert [move.node for move in client.diff(job.id, submitted[0].id).moved] == ["second"]
 
 

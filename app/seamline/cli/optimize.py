@@ -11,7 +11,7 @@ import typer
 
 from seamline.cli.flags import Flags, with_flags
 from seamline.cli.remote import AsJson, Labels, RetrySeconds, Server, connect, parse_labels
-from seamline.errors import InputError, SeamlineError
+from seamline.errors import InputError, ReportedError
 
 if TYPE_CHECKING:
     from seamline.schema.options import Options
@@ -76,7 +76,7 @@ def conclude(job: Callable[[], Report], output: Path | None, as_json: bool) -> N
     failure = None
     try:
         report = job()
-    except SeamlineError as error:
+    except ReportedError as error:
         if error.report is None:
             raise
         report, failure = error.report, error

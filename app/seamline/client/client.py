@@ -13,8 +13,9 @@ from typing import Any, Self
 from seamline.client import events, transfer
 from seamline.client.connection import Connection, segment
 from seamline.client.payload import dataset_payload, model_payload
-from seamline.errors import InputError, JobCancelledError, SeamlineError, choices, error_from
+from seamline.errors import InputError, JobCancelledError, ReportedError, SeamlineError, choices, error_from
 from seamline.schema.api import Link
+from seamline.schema.artifacts import is_artifact_name
 from seamline.schema.diff import Diff
 from seamline.schema.job import Artifact, Dataset, Event, Job, JobRequest, Model, Page, State
 from seamline.schema.options import Options
@@ -86,7 +87,7 @@ class Client:
                 self.cancel((job or self._submit(request, key)).id)
             raise
         if output is not None:
-            _refuse_overwriting(Path(output), self.artifacts(job.id), (model, samples))
+            _make_way(Path(output), self.artifacts(job.id), (model, samples))
         return self.result(job.id, output)
 
     def upload_model(self, path: StrPath) -> Model:
@@ -151,7 +152,7 @@ class Client:
         if job.error is None:
             return self.report(job_id)
         error = error_from(job.error.code, job.error.detail)
-        if job.summary is not None:
+        if isinstance(error, ReportedError) and job.summary is not None:
             error.report = self.report(job_id)
         raise error
 
@@ -225,10 +226,15 @@ def _make_folder(folder: Path) -> None:
         raise InputError(f"The folder {folder} cannot be made: {error.strerror}. Choose another.") from None
 
 
-def _refuse_overwriting(folder: Path, artifacts: Iterable[Artifact], given: Iterable[StrPath | None]) -> None:
+def _make_way(folder: Path, artifacts: Iterable[Artifact], given: Iterable[StrPath | None]) -> None:
+    """A new bundle displaces an earlier job's artifacts, which the new report would seem to describe."""
+    fresh = {artifact.name for artifact in artifacts}
     sources = {Path(path).resolve() for path in given if path is not None}
-    for artifact in artifacts:
-        if (folder / artifact.name).resolve() in sources:
-            raise InputError(
-                f"The artifact {artifact.name} would replace the job's input. Choose another folder."
-            )
+    present = {path.name: path for path in folder.iterdir()}
+    kept = {name for name, path in present.items() if path.resolve() in sources}
+    if clashes := kept & fresh:
+        raise InputError(f"The artifact {min(clashes)} would replace the job's input. Choose another folder.")
+    if "bundle.zip" in fresh:
+        for name in filter(is_artifact_name, present.keys() - fresh - kept):
+            with contextlib.suppress(OSError):
+                present[name].unlink()

@@ -17,6 +17,7 @@ _TITLES = {
     "unknown_shape": "A shape has no known bound",
     "too_small": "The region is too small",
     "not_worth_it": "Too little work for an engine",
+    "constant": "A constant for other fallbacks",
     "vetoed": "The backend declined the region",
     "build_failed": "The build failed",
     "repair_budget": "The repair budget ran out",
@@ -64,4 +65,4 @@ def causes(report: Report) -> list[Cause]:
         )
         for reason, fallbacks in groups.items()
     ]
-    return sorted(found, key=lambda c: (c.reason in ("too_small", "not_worth_it"), -c.flop_share))
+    return sorted(found, key=lambda c: (c.reason in ("too_small", "not_worth_it", "constant"), -c.flop_share))
