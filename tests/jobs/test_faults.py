@@ -39,7 +39,7 @@ def test_after_kill_9_a_restart_finishes_jobs_and_webhooks_and_repeats_no_finish
 
 
 def test_builds_spread_over_workers_and_a_frozen_workers_job_and_build_move_on(tmp_path, pace):
-    with running_cluster(tmp_path, worker_timeout_seconds=6) as cluster:
+    with running_cluster(tmp_path, worker_timeout_seconds=10) as cluster:
         workers = [cluster.start_worker(), cluster.start_worker()]
         job = cluster.submit(**pace.options(hold=["Sigmoid", "Tanh"]))
         cluster.wait_for_builds(job, lambda: pace.builds("Sigmoid") and pace.builds("Tanh"))

@@ -23,7 +23,7 @@ def test_a_job_waits_for_its_gpus_and_each_target_is_built_on_its_own(tmp_path, 
 
 
 def test_with_no_worker_at_all_a_job_fails_after_the_stated_time(open_store):
-    store = open_store(no_worker_seconds=0.5, worker_timeout_seconds=1)
+    store = open_store(no_worker_seconds=0.5, worker_timeout_seconds=2)
     job = submit(store, backend="tensorrt")
     assert "within 0.5 s" in job.message
     with Overseer(store):

@@ -12,10 +12,12 @@ import psutil
 from seamline.errors import JobCancelledError
 from seamline.pipeline.builder import LocalBuilder
 from seamline.schema.build import BuildRequest, BuildResult
-from seamline.schema.config import PipelineConfig
+from seamline.schema.config import GIB, PipelineConfig
 from seamline.schema.job import Worker
 
 _MOST_AT_ONCE = 4
+_WORTH_A_PROCESS_BYTES = 2**23
+_MEMORY_PER_WEIGHT_BYTE = 8
 
 
 @dataclass
@@ -35,8 +37,13 @@ class Compilers:
         self._returned = threading.Condition()
 
     def width(self, requests: Sequence[BuildRequest]) -> int:
-        """How many of these are worth building at once."""
-        return min(self._size, LocalBuilder(self._config)._width(requests))
+        """How many of these are worth building at once.
+
+        It asks no backend: loading a plugin here would hold the GIL, and with it the heartbeat.
+        """
+        sizes = [sum(path.stat().st_size for path in (r.onnx, r.weights) if path) for r in requests]
+        room = psutil.virtual_memory().available // (_MEMORY_PER_WEIGHT_BYTE * max(sizes, default=0) + GIB)
+        return max(1, min(self._size, room, sum(size >= _WORTH_A_PROCESS_BYTES for size in sizes)))
 
     def prepare(self, project: str) -> None:
         """Have a process start up for this project, while its job is still reading the model."""

@@ -49,12 +49,14 @@ class Overseer:
         """After an outage everyone looks dead. Others get a whole timeout to show that they are not."""
         asked = time.monotonic()
         try:
-            self._store.database.check()
+            # As a heartbeat does: on SQLite, reads go on while a stalled writer blocks all others.
+            with self._store.database.write():
+                pass
         except BaseException:
             self._last_contact = -math.inf
             raise
         now = time.monotonic()
-        if now - self._last_contact > self._timeout:
+        if now - self._last_contact > self._timeout / 2:
             self._connected_since = now
         self._last_contact = asked
         return now - self._connected_since >= self._timeout
