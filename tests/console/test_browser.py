@@ -78,7 +78,7 @@ def test_a_model_goes_from_upload_to_report_and_comparison_without_a_console_err
 
         button(page, "Open the report").click()
         expect(page).to_have_title(f"{NAME} · Seamline report")
-        expect(page.get_by_text("The engines were built, but not executed.")).to_be_visible()
+        expect(page.get_by_text("engines built, but not executed")).to_be_visible()
         page.locator("summary.head").first.click()
         expect(page.get_by_text("from inputs")).to_be_visible()
         assert fits_a_phone(page)

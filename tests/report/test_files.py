@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 
 from seamline.report import wording
 from seamline.report.files import write_reports
+from seamline.report.headline import next_steps
 from seamline.report.html import render_html
 from seamline.report.junit import render_junit
 from seamline.report.markdown import render_markdown
@@ -135,6 +136,19 @@ def test_the_page_and_the_summary_stay_small_for_100_000_nodes():
     assert len(html) < 500_000
     assert "lighter partitions" in html
     assert len(render_markdown(report)) < 5000
+
+
+@pytest.mark.parametrize(
+    ("fields", "step"),
+    [
+        ({}, "Try the engines on a GPU"),
+        ({"provisional": True}, "Compile it"),
+        ({"verification": Verification(outcome="passed", engines_executed=True)}, "Deploy"),
+        ({"failure": Failure(code="verification_failed", detail="Wrong.")}, "The advice."),
+    ],
+)
+def test_the_last_step_follows_from_how_far_the_job_got(fields, step):
+    assert next_steps(chain(**fields))[-1].startswith(step)
 
 
 def test_junit_counts_failed_gates_and_skips_a_verification_that_decided_nothing():

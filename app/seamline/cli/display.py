@@ -11,7 +11,7 @@ from typing import Any
 from seamline.cli.terminal import show, show_table, toned
 from seamline.report import wording
 from seamline.report.causes import causes
-from seamline.report.headline import facts, status
+from seamline.report.headline import facts, next_steps, status
 from seamline.schema.diff import Diff
 from seamline.schema.job import Job
 from seamline.schema.manifest import REMAINDER, Partition
@@ -48,10 +48,10 @@ def show_report(report: Report) -> None:
                 for c in found
             ],
         )
-    if report.summary.advice:
+    if steps := next_steps(report):
         show()
-    for advice in report.summary.advice:
-        show(toned("Next:", "bold"), advice)
+    for step in steps:
+        show(toned("Next:", "bold"), step)
     if report.gates:
         show()
         results = {True: toned("passed", "good"), False: toned("FAILED", "bad")}

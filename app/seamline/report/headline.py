@@ -7,6 +7,7 @@ from typing import Literal
 
 from seamline.report import wording
 from seamline.report.diff import figures
+from seamline.schema.manifest import REMAINDER
 from seamline.schema.report import Report
 
 Tone = Literal["good", "warn", "bad", "plain"]
@@ -30,6 +31,24 @@ def status(report: Report) -> tuple[str, Tone]:
     if report.provisional:
         return "Provisional plan", tone
     return ("Compiled" if report.summary.engines else "Nothing compiled"), tone
+
+
+def next_steps(report: Report) -> list[str]:
+    """The pipeline's advice, and what follows from the state in which the job ended."""
+    steps = list(report.summary.advice)
+    if report.failure or not report.summary.engines or not report.summary.worth_compiling:
+        return steps
+    if report.provisional:
+        return [*steps, "Compile it to be sure: what parses may still fail to build."]
+    engines = (part for part in report.partitions if part.executor != REMAINDER)
+    sources = (p.source for part in engines for tensor in part.inputs for p in tensor.all_profiles)
+    if "observed" in sources:
+        steps.append("Check the observed bounds among the report's profiles: a valid input may exceed them.")
+    if report.verification.outcome != "passed":
+        steps.append("Check its outputs on your own data: verification could not confirm them.")
+    if report.verification.engines_executed:
+        return [*steps, "Deploy bundle.zip."]
+    return [*steps, "Try the engines on a GPU before you deploy them: seamline bench bundle.zip"]
 
 
 def facts(report: Report) -> list[Fact]:

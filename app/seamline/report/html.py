@@ -11,8 +11,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from seamline.report import wording
 from seamline.report.causes import causes
 from seamline.report.diagram import lay_out
-from seamline.report.headline import OUTCOME_TONES, facts, status
-from seamline.schema.manifest import Partition
+from seamline.report.headline import OUTCOME_TONES, facts, next_steps, status
+from seamline.schema.manifest import REMAINDER, Partition
 from seamline.schema.options import Options
 from seamline.schema.report import Comparison, Report
 from seamline.schema.tensor import PartitionInput, Profile
@@ -28,6 +28,7 @@ def render_html(report: Report) -> str:
         .render(
             report=report,
             status=status(report),
+            steps=next_steps(report),
             facts=facts(report),
             causes=causes(report),
             diagram=lay_out(report),
@@ -44,6 +45,7 @@ def _profiles(report: Report) -> list[tuple[Partition, PartitionInput, int, Prof
     found = [
         (part, tensor, number, profile)
         for part in report.partitions
+        if part.executor != REMAINDER
         for tensor in part.inputs
         for number, profile in enumerate(tensor.all_profiles)
         if profile.values or not all(isinstance(dim, int) for dim in tensor.shape or ())

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from seamline.report import wording
 from seamline.report.causes import causes
-from seamline.report.headline import facts, status
+from seamline.report.headline import facts, next_steps, status
 from seamline.schema.report import Report
 
 _ROWS = 12
@@ -37,8 +37,8 @@ def render_markdown(report: Report) -> str:
             for c in found[:_ROWS]
         ]
         blocks.append(_table(("Left to ONNX Runtime", "Nodes", "Work", "Operators", "Remedy"), rows_by_cause))
-    if report.summary.advice:
-        blocks += ["**Next**", "\n".join(f"- {_text(advice)}" for advice in report.summary.advice[:_ROWS])]
+    if steps := next_steps(report):
+        blocks += ["**Next**", "\n".join(f"- {_text(step)}" for step in steps[:_ROWS])]
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 
