@@ -52,7 +52,7 @@ def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(api, proj
             *(Path(sys.executable).with_name("schemathesis"), "run", f"{api.url}/openapi.json"),
             *("--header", f"Authorization: {project.http.headers['authorization']}"),
             *("--checks", checks, "--phases", "fuzzing", "--max-examples", "15", "--seed", "1"),
-            *("--generation-database", "none", "--no-color"),
+            *("--generation-database", "none", "--request-timeout", "170", "--no-color"),
         ],
         cwd=tmp_path,
         capture_output=True,

@@ -20,13 +20,20 @@ from seamline.store import Store
 logger = logging.getLogger("seamline")
 
 _PR_SET_DUMPABLE = 4
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def prepare(settings: ApiSettings) -> None:
     logs.configure(settings.log_level, settings.log_format)
     if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
         # A child runs as the same user, and could otherwise read our environment and memory in /proc.
-        ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0))
+        libc.prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0))
+        if hasattr(libc, "mallopt"):
+            # Left to itself, glibc lets each thread keep the buffers of the largest transfer that it made.
+            libc.mallopt(_M_MMAP_THRESHOLD, 2 * 2**20)
+            libc.mallopt(_M_TRIM_THRESHOLD, 2 * 2**20)
 
 
 def work(settings: ApiSettings) -> None:
