@@ -29,7 +29,7 @@ class Grouping:
 class Grouper:
     """A graph's edges, indexed once for any number of searches."""
 
-    def __init__(self, analysis: Analysis, costs: Costs) -> None:
+    def __init__(self, analysis: Analysis, costs: Costs, uploaded: Collection[str]) -> None:
         self._graph = analysis.model.graph
         self.nodes = list(self._graph)
         self.index = {node: number for number, node in enumerate(self.nodes)}
@@ -43,7 +43,9 @@ class Grouper:
         for number, node in enumerate(self.nodes):
             for value in node.outputs:
                 if readers := self._readers.get(value):
-                    size = _UNTYPED_BYTES if value.type is None else costs.bytes(value) + 1
+                    # Between tensors of one size, cut at the one that the user knows and can check.
+                    size = 2 * costs.bytes(value) + 1 + (value.name not in uploaded)
+                    size = _UNTYPED_BYTES if value.type is None else size
                     self._links.append(Link(number, readers, 0 if self._repeatable[number] else size))
                     for reader in readers:
                         self.producers[reader].add(number)

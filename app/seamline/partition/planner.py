@@ -25,9 +25,15 @@ Bans = Mapping[tuple[str, ir.Node], Refusal]
 
 class Planner:
     def __init__(
-        self, analysis: Analysis, costs: Costs, selectors: Sequence[Selector], min_partition_size: int | None
+        self,
+        analysis: Analysis,
+        costs: Costs,
+        selectors: Sequence[Selector],
+        min_partition_size: int | None,
+        uploaded: Collection[str] = (),
     ) -> None:
-        self._grouper = Grouper(analysis, costs)
+        """`uploaded` names the tensors of the uploaded model."""
+        self._grouper = Grouper(analysis, costs, uploaded)
         self._selectors = selectors
         self._executors = [REMAINDER, *(selector.name for selector in selectors)]
         self._worth = Worth(costs, min_partition_size)

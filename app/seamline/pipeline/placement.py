@@ -82,7 +82,9 @@ def place(study: Study, constraints: Constraints) -> Layout:
     apart = [(nodes[a], nodes[b]) for a, b in constraints.apart if a in nodes and b in nodes]
     # When everything must compile, a small region is no obstacle of its own.
     least = job.options.min_partition_size or (1 if job.options.require_full else None)
-    planner = Planner(study.analysis, study.costs, list(job.backends.values()), least)
+    planner = Planner(
+        study.analysis, study.costs, list(job.backends.values()), least, set(job.inspection.tensor_names)
+    )
     plan = planner.plan(bans | _bans(study), apart)
     if job.options.require_full and plan.refusals:
         raise NotFullyCompiledError(_obstacles(plan))

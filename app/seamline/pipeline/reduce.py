@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from seamline.graph.edges import name_of
 from seamline.pipeline.forge import Forge
+from seamline.pipeline.judge import Judge
 from seamline.pipeline.parts import Part
 from seamline.pipeline.precision import lower
 from seamline.pipeline.reference import Reference
 from seamline.pipeline.sessions import Tensors
-from seamline.pipeline.verify import Judge, verify
+from seamline.pipeline.verify import verify
 from seamline.schema.report import Verification
 
 # Parts that each keep the tolerance may miss it together, so they are then held to a share of it.
@@ -30,6 +31,7 @@ def reduce_precision(
     for share in _SHARES:
         job.journal.enter("build", f"Converting to {job.options.precision.upper()}")
         lowered = [_lower(part, truths, share, forge) if part.group.accelerated else part for part in parts]
+        job.journal.enter("verify", "Verifying with half-precision rounding")
         verification = verify(job, lowered, reference)
         if verification.outcome != "failed":
             return lowered, verification

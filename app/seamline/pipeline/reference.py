@@ -43,6 +43,8 @@ class Reference:
         self.skipped: list[Case] = []
         self.impossible: str | None = None
         self._inner: list[dict[str, Any]] = []
+        self._nudged: dict[Run, Tensors | None] = {}
+        self._fused: dict[Run, Tensors | None] = {}
         job.journal.enter("verify", "Running the uploaded model", early=True)
         try:
             self._session = job.sessions.open(job.source)
@@ -73,14 +75,19 @@ class Reference:
 
     def nudged(self, run: Run) -> Tensors | None:
         """The outputs for inputs that differ by their last bit. None if no input has bits to spare."""
-        feeds = nudged(run.feeds)
-        return None if feeds is None else _attempt(self._session, feeds)
+        if run not in self._nudged:
+            feeds = nudged(run.feeds)
+            self._nudged[run] = None if feeds is None else _attempt(self._session, feeds)
+        return self._nudged[run]
 
     def variants(self, run: Run) -> Iterator[Tensors]:
-        """Other results that the uploaded model has as good a right to."""
-        for outputs in (_attempt(self._optimised, run.feeds), self.nudged(run)):
-            if outputs is not None:
-                yield outputs
+        """Other results that the uploaded model has as good a right to. Each is computed when drawn."""
+        if run not in self._fused:
+            self._fused[run] = _attempt(self._optimised, run.feeds)
+        if (outputs := self._fused[run]) is not None:
+            yield outputs
+        if (outputs := self.nudged(run)) is not None:
+            yield outputs
 
     @functools.cached_property
     def _optimised(self) -> Session:

@@ -47,6 +47,8 @@ class Session:
         # Sessions here run a few times each, on shapes that differ: planning for reuse only costs.
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_prepacking", "1")
+        # Builds run beside these sessions, and need the cores that spinning threads would burn.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not self._optimised:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             # This order runs Shape nodes at once, so that they keep no tensor alive.

@@ -48,6 +48,7 @@ def run(
     forge = Forge(job, local, builder, cache)
     healed = heal(layout, forge, reference)
     if job.options.precision == "fp32" or not healed.parts:
+        journal.enter("verify", f"Verifying on {len(reference.runs)} inputs")
         verification = verify(job, healed.parts, reference)
     else:
         parts, verification = reduce_precision(healed.parts, forge, reference)
