@@ -69,7 +69,8 @@ class Cluster:
     def start_worker(self, gpu=None, **settings):
         """Returns the process, whose `id` is the worker's."""
         variables = {name: value for name, value in os.environ.items() if not name.startswith("SEAMLINE_")}
-        variables |= self.backing | {"PYTHONPATH": str(HERE / "plugin")}
+        path = os.pathsep.join(filter(None, [str(HERE / "plugin"), os.environ.get("PYTHONPATH")]))
+        variables |= self.backing | {"PYTHONPATH": path}
         for name, value in (self.settings | settings).items():
             variables[f"SEAMLINE_{name.upper()}"] = value if isinstance(value, str) else json.dumps(value)
         command = ["-P", str(HERE / "gpu_worker.py"), gpu] if gpu else ["-m", "seamline", "worker"]

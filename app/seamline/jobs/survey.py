@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import secrets
 import socket
@@ -16,6 +17,8 @@ from seamline.schema.device import Device
 from seamline.schema.job import Worker, WorkerBackend
 from seamline.store import ServiceSettings
 from seamline.store.blobs import file_sha256
+
+SOURCE = "seamline-source"
 
 _LIBRARIES = (
     "seamline",
@@ -54,12 +57,10 @@ def survey(settings: ServiceSettings) -> Worker:
 
 
 def _versions(settings: ServiceSettings) -> dict[str, str]:
-    versions = {"seamline-source": _source_digest()}
+    versions = {SOURCE: _source_digest()}
     for name in _LIBRARIES:
-        try:
+        with contextlib.suppress(PackageNotFoundError):
             versions[name] = version(name)
-        except PackageNotFoundError:
-            continue
     for path in (*settings.custom_op_libraries, *settings.tensorrt_plugins):
         try:
             versions[str(path)] = file_sha256(path)[:16]

@@ -72,10 +72,11 @@ class Signals:
         follow = self._follow_table if self._database.is_sqlite else self._follow_channel
         while not self._closed.is_set():
             try:
-                with contextlib.closing(self._database.engine.raw_connection()) as pooled:
-                    connection = pooled.driver_connection
-                    pooled.detach()
-                    follow(connection)
+                pooled = self._database.engine.raw_connection()
+                try:
+                    follow(pooled.driver_connection)
+                finally:
+                    pooled.invalidate()
             except Exception as error:
                 logger.warning("Cannot listen to the database: %s", error)
                 self._closed.wait(1)
