@@ -20,7 +20,8 @@ const FIGURES = [
 export async function comparePage({ view, signal }, beforeId, afterId) {
   const diff = await get(`${jobPath(afterId)}/diff?against=${encodeURIComponent(beforeId)}`, signal);
   const { before, after, moved } = diff;
-  const link = (id, side) => h("a", { href: `#/jobs/${id}` }, side.model_name || id);
+  const link = (id) => h("a", { href: `#/jobs/${id}`, title: id }, code(`…${id.slice(-8)}`));
+  const [first, second] = [before, after].map((side) => side.model_name || side.source_sha256.slice(0, 12));
   const figures = FIGURES.filter(([key]) => before[key] !== null || after[key] !== null).map(([key, label, write]) => {
     const [old, now] = [before, after].map((side) => (side[key] === null ? "none" : write(side[key])));
     return [label, old, h("span", { class: old === now ? "soft" : "changed" }, now)];
@@ -32,8 +33,9 @@ export async function comparePage({ view, signal }, beforeId, afterId) {
 
   fill(view,
     h("h1", {}, "Comparison"),
-    h("p", { class: "soft" }, before.source_sha256 === after.source_sha256 ? "Both jobs had the same model." : "The jobs had different models."),
-    card(["", "Before", "After"], [["Job", link(beforeId, before), link(afterId, after)], ...figures], false),
+    h("p", { class: "soft" },
+      before.source_sha256 === after.source_sha256 ? `Both jobs had ${first}.` : `The models differ: ${first}, then ${second}.`),
+    card(["", "Before", "After"], [["Job", link(beforeId), link(afterId)], ...figures], false),
     changes.length > 0 && [h("h2", {}, "Options and versions"), card(["Name", "Before", "After"], changes)],
     h("h2", {}, "Nodes"),
     h("p", { class: "soft" },

@@ -6,6 +6,7 @@ import { count, hasEnded, labelBadges, modelName, number, percent, size, stateBa
 
 const STAGES = ["load", "normalise", "analyse", "rewrite", "partition", "profile", "build", "verify", "measure", "package"];
 const LOG_LINES = 2000;
+const LARGEST_REPORT_READ = 2 ** 25;
 
 export async function jobPage({ view, signal, maySubmit }, id) {
   let job = await get(jobPath(id), signal);
@@ -22,11 +23,16 @@ export async function jobPage({ view, signal, maySubmit }, id) {
 
   const showResult = async () => {
     const artifacts = await get(`${jobPath(id)}/artifacts`, signal);
+    const isLight = artifacts.some((file) => file.name === "report.json" && file.size < LARGEST_REPORT_READ);
+    const report = isLight && job.kind === "compile" ? await get(`${jobPath(id)}/report`, signal) : null;
     fill(state, stateBadge(job.state));
     fill(actions,
       maySubmit && h("a", { class: "button", href: `#/again/${job.id}` }, "Run again…"),
       job.summary && h("button", { class: "primary", onclick: open("report.html") }, "Open the report"));
-    fill(body, job.error && warning(job.error.detail), job.summary && summary(job), artifacts.length > 0 && files(artifacts, open));
+    fill(body,
+      job.error && warning(job.error.detail),
+      job.summary && summary(job, report?.verification),
+      artifacts.length > 0 && files(artifacts, open));
   };
 
   const progress = hasEnded(job.state) ? null : progressCard();
@@ -53,13 +59,16 @@ export async function jobPage({ view, signal, maySubmit }, id) {
 function progressCard() {
   const [message, meter] = [h("p", { role: "status" }, "Waiting."), bar("Job")];
   const stages = STAGES.map((stage) => h("li", {}, stage));
+  let reached = -1;
   const show = (event) => {
     fill(message, event ? event.message : "The server is not answering. Trying again…");
     if (!event) return;
     meter.show(event.progress);
+    // Stages may interleave, but only a new attempt begins again.
+    reached = event.type === "state" ? -1 : Math.max(reached, STAGES.indexOf(event.stage));
     for (const [index, item] of stages.entries()) {
-      item.className = index < STAGES.indexOf(event.stage) ? "past" : "";
-      item.ariaCurrent = STAGES[index] === event.stage ? "step" : null;
+      item.className = index < reached ? "past" : "";
+      item.ariaCurrent = index === reached ? "step" : null;
     }
   };
   return { element: h("div", { class: "card pad" }, message, meter, h("ol", { class: "stages" }, stages)), show };
@@ -67,13 +76,15 @@ function progressCard() {
 
 function append(log, event) {
   const time = new Date(event.at).toLocaleTimeString("en-GB");
+  const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 20;
   log.append(h("div", {}, soft(time), soft(event.type === "progress" ? event.stage : event.state), h("span", {}, event.message)));
   if (log.childElementCount > LOG_LINES) log.firstChild.remove();
-  if (!log.matches(":hover, :focus")) requestAnimationFrame(() => (log.scrollTop = log.scrollHeight));
+  if (isAtEnd) log.scrollTop = log.scrollHeight;
 }
 
-function summary({ summary, kind, started_at, ended_at, reused_from }) {
+function summary({ summary, kind, started_at, ended_at, reused_from }, verification) {
   const fact = (label, value, note) => h("div", {}, h("dt", {}, label), h("dd", {}, value, h("small", {}, note)));
+  const executed = verification?.engines_executed ? "engines executed" : "engines built, not executed";
   const seconds = (new Date(ended_at) - new Date(started_at ?? ended_at)) / 1000;
   return [
     h("p", { class: "verdict" }, summary.verdict),
@@ -81,6 +92,7 @@ function summary({ summary, kind, started_at, ended_at, reused_from }) {
       fact("Work accelerated", percent(summary.flop_share), "by FLOPs"),
       fact(kind === "plan" ? "Engines expected" : "Engines", number(summary.engines), `in ${count(summary.partitions, "partition")}`),
       fact("Fallbacks", number(summary.fallback_nodes), `of ${count(summary.nodes, "node")}`),
+      verification && fact("Verification", verification.outcome, summary.engines > 0 && executed),
       fact("Took", `${seconds.toFixed(1)} s`, reused_from && "an earlier job's result")),
     summary.advice.length > 0 && h("div", { class: "card pad advice" },
       h("h3", {}, "What to do next"), h("ul", {}, summary.advice.map((advice) => h("li", {}, advice)))),
