@@ -91,7 +91,12 @@ class Weights:
         self.settle(sparse.values)
         values = self.read(sparse.values).numpy()
         self._spend(count * values.itemsize)
-        dense = np.full(count, b"", object) if values.dtype.kind in "OS" else np.zeros(count, values.dtype)
+        try:
+            dense = (
+                np.full(count, b"", object) if values.dtype.kind in "OS" else np.zeros(count, values.dtype)
+            )
+        except MemoryError:
+            raise LimitError(f"{owner} does not fit in memory once dense. Store it in parts.") from None
         if values.size:
             self.settle(sparse.indices)
             dense[_flat_indices(self.read(sparse.indices).numpy(), values, dims, owner)] = values
