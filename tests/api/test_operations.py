@@ -91,6 +91,21 @@ def test_without_its_blob_store_it_is_alive_but_not_ready(tmp_path):
         assert service.http.get("/readyz").status_code == 200
 
 
+def test_a_copy_of_the_data_folder_restores_keys_jobs_and_artifacts(tmp_path):
+    with running_service(tmp_path, backing={"SEAMLINE_DATA_DIR": str(tmp_path / "a")}, workers=0) as service:
+        with service.open_store() as store:
+            project = Project(service, store, "vision", tmp_path)
+            ended, queued = project.finished_job({"bundle.zip": b"bytes"}), project.submit()
+        service.stop()
+        shutil.copytree(tmp_path / "a", tmp_path / "b")
+        shutil.rmtree(tmp_path / "a")
+        service.variables["SEAMLINE_DATA_DIR"] = str(tmp_path / "b")
+        service.start()
+        assert project.http.get(f"/v1/jobs/{ended}/artifacts/bundle.zip").content == b"bytes"
+        assert project.http.get(f"/v1/jobs/{queued}").json()["state"] == "queued"
+        project.close()
+
+
 def test_every_setting_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     assert [name for name in ApiSettings.model_fields if f"`SEAMLINE_{name.upper()}`" not in page] == []

@@ -1,0 +1,26 @@
+{{- if .Values.networkPolicy.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "seamline.name" . }}
+  labels: {{- include "seamline.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "seamline.labels" . | nindent 6 }}
+  policyTypes: [Ingress, Egress]
+  {{- /* A rule with an empty `from` would admit everyone, so an empty list makes no rule. */}}
+  ingress:
+    {{- with .Values.networkPolicy.clients }}
+    - from: {{ toJson . }}
+      ports: [{protocol: TCP, port: 8000}]
+    {{- end }}
+    {{- with .Values.networkPolicy.monitoring }}
+    - from: {{ toJson . }}
+      ports: [{protocol: TCP, port: 9090}]
+    {{- end }}
+  egress:
+    - ports: [{protocol: UDP, port: 53}, {protocol: TCP, port: 53}]
+    {{- range .Values.networkPolicy.egress }}
+    - {{ toJson . }}
+    {{- end }}
+{{- end }}
