@@ -77,17 +77,23 @@ def run(cases: Iterable[TestCase]) -> Iterator[Outcome]:
 
 def _task(case: TestCase, folder: Path) -> Task:
     onnx.save(case.model, folder / "model.onnx")
-    feeds, samples = _feeds(case), None
-    # A dataset holds no sequences and no absent values. Such a case runs on generated inputs.
-    if feeds and all(isinstance(value, np.ndarray) for value in feeds.values()):
+    feeds, samples, dims = _feeds(case), None, {}
+    arrays = {name: value for name, value in feeds.items() if isinstance(value, np.ndarray)}
+    if feeds and len(arrays) == len(feeds):
         samples = folder / "sample.npz"
-        np.savez(samples, **{name: a.astype(str) if a.dtype == object else a for name, a in feeds.items()})
+        np.savez(samples, **{name: a.astype(str) if a.dtype == object else a for name, a in arrays.items()})
+    else:
+        # A dataset holds no sequences and no absent values. Such a case declares its dimensions instead.
+        for value in case.model.graph.input:
+            extents = arrays[value.name].shape if value.name in arrays else ()
+            pairs = zip(value.type.tensor_type.shape.dim, extents, strict=False)
+            dims |= {dim.dim_param: extent for dim, extent in pairs if dim.dim_param}
     for name in ("output", "workspace"):
         (folder / name).mkdir()
     return Task(
         model=folder / "model.onnx",
         samples=samples,
-        options=Options(backend=BACKEND, targets=TARGETS, min_partition_size=1),
+        options=Options(backend=BACKEND, targets=TARGETS, min_partition_size=1, dims=dims),
         output=folder / "output",
         workspace=folder / "workspace",
         config=CONFIG,

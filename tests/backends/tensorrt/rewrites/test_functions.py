@@ -69,6 +69,11 @@ def test_a_composite_that_tensorrt_lacks_builds_once_expanded():
     expanded.assert_repaired("NegativeLogLikelihoodLoss")
 
 
+def test_dynamic_quantisation_stays_whole():
+    text = "g (float[N] x) => (uint8[N] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }"
+    assert not Trial(text, "refused").rules
+
+
 @pytest.mark.parametrize(
     ("node", "opset", "trigger"),
     [

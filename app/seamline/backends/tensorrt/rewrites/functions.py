@@ -13,12 +13,15 @@ from seamline.graph.rewrite import Rule
 
 # Their bodies take the variance as E[x^2] - E[x]^2, which loses all digits where the mean is large.
 _UNSTABLE = ("LayerNormalization", "GroupNormalization", "MeanVarianceNormalization")
+# Its body passes uint8 from node to node. The parser accepts each node, and no engine can hold them all.
+_FRAGMENTING = ("DynamicQuantizeLinear",)
 _KEY_LENGTHS = 6
 _GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 def _expand(node: ir.Node, draft: Draft) -> None:
-    require(node.domain == "" and node.op_type not in _UNSTABLE and onnx.defs.has(node.op_type, draft.opset))
+    require(node.domain == "" and onnx.defs.has(node.op_type, draft.opset))
+    require(node.op_type not in _UNSTABLE + _FRAGMENTING)
     schema = onnx.defs.get_schema(node.op_type, draft.opset)
     body = _body(node, schema, draft.opset)
     given = {
