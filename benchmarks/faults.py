@@ -121,6 +121,7 @@ class Chaos(threading.Thread):
             for name in self.random.sample(sorted(faults), len(faults)):
                 if self.done.wait(self.seconds):
                     return
+                self.supervise()
                 faults[name]()
                 self.counts[name] += 1
 
@@ -143,8 +144,9 @@ class Chaos(threading.Thread):
     def restart_database(self) -> None:
         control = shlex.split(os.environ["TEST_POSTGRES_CONTROL"])
         subprocess.run([*control, "--mode", "immediate", "restart"], check=True)
-        # A process refuses to start without its database, and a supervisor starts it again.
-        time.sleep(1)
+
+    def supervise(self) -> None:
+        """A process refuses to start without its database."""
         for process in (*self.apis, *self.workers):
             if process.popen.poll() is not None:
                 process.start()

@@ -19,7 +19,7 @@ from seamline.errors import (
 )
 from seamline.jobs.cluster_builder import ClusterBuilder
 from seamline.jobs.journal import Journal
-from seamline.jobs.patience import Patience
+from seamline.jobs.patience import Patience, endless
 from seamline.jobs.reuse import is_repeatable, result_key, reuse
 from seamline.jobs.runners import Runners
 from seamline.jobs.shared_build import failure_of
@@ -66,7 +66,7 @@ class Attempt:
             except (QuotaError, DiskFullError) as error:
                 cleanup.close()
                 result = Result(error=failure_of(error))
-                Patience(self._abandoned)(publish, self.claim, result)
+                endless(self._abandoned)(publish, self.claim, result)
             outcome = result.error.code if result.error else "succeeded"
             logger.info("Job ended: %s.", outcome, extra={"job_id": job.id, "project": self.claim.project})
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ParamSpec, TypeVar
 
-from seamline.errors import JobCancelledError, UnavailableError
+from seamline.errors import DiskFullError, JobCancelledError, SeamlineError, UnavailableError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,13 +26,14 @@ class Patience:
 
     stop: threading.Event
     seconds: float = math.inf
+    outages: tuple[type[SeamlineError], ...] = (UnavailableError,)
 
     def __call__(self, function: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
         deadline, pause = time.monotonic() + self.seconds, _FIRST_PAUSE
         while True:
             try:
                 return function(*arguments, **named)
-            except UnavailableError as error:
+            except self.outages as error:
                 if time.monotonic() > deadline:
                     raise
                 if pause == _FIRST_PAUSE:
@@ -40,3 +41,8 @@ class Patience:
             if self.stop.wait(pause):
                 raise JobCancelledError("The work was stopped.")
             pause = min(pause * 2, _LONGEST_PAUSE)
+
+
+def endless(stop: threading.Event) -> Patience:
+    """For recording how something ended, where no error could be recorded in its place."""
+    return Patience(stop, outages=(UnavailableError, DiskFullError))

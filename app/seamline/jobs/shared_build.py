@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import threading
 from pathlib import Path
 
-from seamline.errors import JobCancelledError, SeamlineError
-from seamline.jobs.patience import Patience
+from seamline.errors import DiskFullError, JobCancelledError, SeamlineError
+from seamline.jobs.patience import Patience, endless
 from seamline.jobs.routine import Routine
 from seamline.jobs.site import Site
 from seamline.jobs.survey import SOURCE
@@ -53,7 +54,7 @@ def store_outcome(site: Site, id: BuildId, request: BuildRequest, result: BuildR
 
 def run_shared_build(site: Site, id: BuildId) -> None:
     """Leaves an outcome, unless the job has ended or this worker is halted."""
-    store, patiently = site.store, Patience(site.halted)
+    store, patiently = site.store, endless(site.halted)
     started = patiently(store.builds.start, id)
     if started is None:
         return
@@ -71,6 +72,8 @@ def run_shared_build(site: Site, id: BuildId) -> None:
 
 
 def failure_of(error: Exception) -> Failure:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        error = DiskFullError("The worker's disk is full. Free some space and submit again.")
     if isinstance(error, SeamlineError):
         return Failure(code=error.code, detail=error.detail)
     logger.error("A worker hit an internal error.", exc_info=error)

@@ -18,11 +18,12 @@ from typing import Any, TypeVar
 
 from dbos import DBOS, SetEnqueueOptions, SetWorkflowID
 
-from seamline.jobs.patience import Patience
+from seamline.jobs.patience import endless
 from seamline.jobs.shared_build import build_queues, run_shared_build
 from seamline.jobs.site import Site
 from seamline.jobs.webhooks import deliver
 from seamline.store.builds import BuildId
+from seamline.store.database import outages
 from seamline.store.sweep import sweep
 
 T = TypeVar("T")
@@ -67,7 +68,7 @@ class Workflows:
 
     def _define(self) -> None:
         site, store = self._site, self._store
-        patiently = Patience(site.halted)
+        patiently = endless(site.halted)
 
         @DBOS.workflow(name="build")
         def build(project: str, job_id: str, key: str) -> None:
@@ -88,8 +89,9 @@ class Workflows:
         self._build, self._webhook, self._sweep = build, webhook, sweep_all
 
     def start(self) -> None:
-        DBOS.launch()
-        DBOS.register_queue(_CHORES, worker_concurrency=16)
+        with outages():
+            DBOS.launch()
+            DBOS.register_queue(_CHORES, worker_concurrency=16)
 
     def stop(self) -> None:
         """Call it when the site is halted."""

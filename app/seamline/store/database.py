@@ -53,13 +53,13 @@ class Database:
     @contextlib.contextmanager
     def read(self) -> Iterator[sa.Connection]:
         """A connection on which each statement sees the latest commit."""
-        with _translated(), self.engine.connect() as connection:
+        with outages(), self.engine.connect() as connection:
             yield connection
 
     @contextlib.contextmanager
     def write(self) -> Iterator[sa.Connection]:
         """One transaction. On SQLite it is the only writer; on PostgreSQL, lock the rows that you test."""
-        with self._turn_to_write, _translated(), self.engine.begin() as connection:
+        with self._turn_to_write, outages(), self.engine.begin() as connection:
             connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN")
             yield connection
 
@@ -126,7 +126,8 @@ def _postgres_engine(url: sa.URL, settings: ServiceSettings) -> sa.Engine:
 
 
 @contextlib.contextmanager
-def _translated() -> Iterator[None]:
+def outages() -> Iterator[None]:
+    """Turn the driver's errors that are no fault of the statement into ours."""
     try:
         yield
     except sa.exc.TimeoutError as error:

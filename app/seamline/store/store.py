@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Self
 
-from seamline.errors import InputError
+from seamline.errors import InputError, UnavailableError
 from seamline.store.audit import Audit
 from seamline.store.blobs import Blobs
 from seamline.store.builds import Builds
@@ -69,8 +69,12 @@ class Store:
         store = cls(settings)
         try:
             (migrate if settings.auto_migrate else check_schema)(store.database)
-        except BaseException:
+        except BaseException as error:
             store.close()
+            if isinstance(error, UnavailableError):
+                # Only an operator reads this, so it may name the host and the user.
+                cause = str(getattr(error.__cause__, "orig", error)).partition("\n")[0]
+                raise UnavailableError(f"Cannot use the database (SEAMLINE_DATABASE_URL): {cause}") from None
             raise
         return store
 
