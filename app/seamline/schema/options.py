@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError
+from pydantic_core import to_jsonable_python
 
 from seamline.errors import InvalidOptionsError
 from seamline.schema.base import Strict, explain
@@ -81,7 +82,7 @@ class Options(Ranges):
     backend: BackendName | Annotated[tuple[BackendName, ...], Field(min_length=1)] | None = Field(
         None, description="One backend, or several: each takes from what the earlier ones left."
     )
-    backend_options: dict[str, JsonValue] = Field(
+    backend_options: Annotated[dict[str, JsonValue], BeforeValidator(to_jsonable_python)] = Field(
         {}, description="The backend's own options; with several backends, keyed by backend."
     )
     profiles: tuple[Ranges, ...] = Field(
