@@ -11,7 +11,10 @@ def warm_builder():
 
 
 @pytest.fixture
-def pipeline(warm_builder, tmp_path):
+def pipeline(warm_builder, tmp_path, request, monkeypatch):
     from tests.pipeline.harness import Pipeline
 
+    if not request.node.get_closest_marker("gpu"):
+        # A GPU would hand small partitions back, and these tests expect the same plan on every machine.
+        monkeypatch.setattr("seamline.pipeline.proof.forge.find_device", lambda: None)
     return Pipeline(warm_builder, tmp_path)

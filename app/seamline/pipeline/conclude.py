@@ -8,6 +8,7 @@ from seamline.pipeline.account import account_for
 from seamline.pipeline.forge import Forge
 from seamline.pipeline.gates import evaluate
 from seamline.pipeline.package import package, toolchains, versions
+from seamline.pipeline.proof import Measured
 from seamline.pipeline.repair import Healed
 from seamline.pipeline.study import Study
 from seamline.pipeline.summary import summarise
@@ -17,13 +18,18 @@ from seamline.schema.report import Failure, Report, Verification
 NOT_RUN = Verification(outcome="impossible", detail="A plan neither builds nor runs the model.")
 
 
-def conclude(first: Study, healed: Healed, verification: Verification, forge: Forge | None) -> Report:
+def conclude(
+    first: Study, healed: Healed, verification: Verification, forge: Forge | None, measured: Measured
+) -> Report:
     """`first` is the study of the graph before any rewrite. Without a forge, only reports are written."""
     layout, parts, job = healed.layout, healed.parts, first.job
     for backend in job.backends.values():
         backend.after_partitioning(layout.plan)
     account = account_for(layout, parts)
-    partitions, failure = account.partitions, None
+    timed = (
+        p.model_copy(update={"measurement": measured.by_partition.get(p.id)}) for p in account.partitions
+    )
+    partitions, failure = tuple(timed), None
     if verification.outcome == "failed":
         # What is known to be wrong is not handed back.
         failure = Failure(code=VerificationError.code, detail=verification.detail)
@@ -48,6 +54,7 @@ def conclude(first: Study, healed: Healed, verification: Verification, forge: Fo
         repairs=healed.repairs,
         precision=account.precision,
         verification=verification,
+        measurement=measured.whole,
         artifact_bytes={path.name: path.stat().st_size for path in sorted(job.task.output.iterdir())},
         reused=tuple(part.id for part in parts if part.reused),
         notes=job.journal.notes,

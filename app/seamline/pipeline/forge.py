@@ -16,6 +16,7 @@ from seamline.graph.save import save
 from seamline.pipeline.job import Job
 from seamline.pipeline.parts import Part, Profiles
 from seamline.pipeline.task import Builder, Cache
+from seamline.pipeline.timing_cache import TimingBuilder
 from seamline.runtime.device import find_device
 from seamline.schema.build import BuildRequest, BuildResult
 
@@ -30,9 +31,9 @@ class Failure:
 class Forge:
     def __init__(self, job: Job, local: Builder, shared: Builder | None, cache: Cache | None) -> None:
         self._job = job
-        self._local = local
-        self._shared = shared or local
         self._cache = cache if job.options.cache else None
+        self._local = TimingBuilder(local, self._cache, job.task.workspace)
+        self._shared = TimingBuilder(shared or local, self._cache, job.task.workspace)
         self._fingerprints = Fingerprints()
         self._results: dict[str, BuildResult] = {}
         self._reused: set[str] = set()

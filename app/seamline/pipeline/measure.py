@@ -1,41 +1,94 @@
-"""Executing and timing engines. Call it in a child: after a GPU fault, a process cannot use CUDA again."""
+"""Executing and timing engines in a child: after a GPU fault, a process cannot use CUDA again."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
-from seamline.errors import BackendUnavailableError
+from seamline.errors import BackendUnavailableError, ChildError, ExecutionError, OutOfProfileError
+from seamline.isolation import Child
 from seamline.runtime.device import find_device
-from seamline.runtime.feeds import read_arrays, write_arrays
+from seamline.runtime.feeds import conform, numpy_dtype, read_arrays, write_arrays
 from seamline.runtime.program import Program
 from seamline.runtime.session import Session
 from seamline.runtime.timing import compare
+from seamline.schema.config import PipelineConfig
 from seamline.schema.device import Device, Measurement
+from seamline.schema.tensor import Tensor
+
+T = TypeVar("T")
+Feeds = Mapping[str, Any]
 
 # Two timings of the same work differ by about this much.
 _NOISE = 0.05
+_TIMING_SECONDS = 0.5
 
 
-def execute(program: Program, cases: Sequence[tuple[Path, Path]]) -> None:
-    """For each case, run the engines on the first .npz file and write the outputs to the second.
+class GpuProcess:
+    """Any failure, a crash included, is an `ExecutionError`, and the next call gets a new process."""
 
-    A case outside an engine's profiles raises `OutOfProfileError`: its ONNX would prove nothing.
-    """
-    _device()
-    with Session(program, on_gpu=True, strict=True) as session:
-        for feeds, outputs in cases:
-            write_arrays(outputs, session.run(read_arrays(feeds)))
+    def __init__(self, config: PipelineConfig, workspace: Path) -> None:
+        self._child = Child("The GPU's process", config.memory_bytes)
+        self._seconds = config.build_seconds
+        self._workspace = workspace
 
+    def close(self) -> None:
+        self._child.close()
 
-def measure(program: Program, baseline: Program, feeds: Path, seconds: float) -> Measurement:
-    """Time `program` with its engines, and `baseline` in ONNX Runtime, for `seconds` each."""
-    return compare(program, baseline, read_arrays(feeds), seconds, _device())
+    def execute(self, program: Program, cases: Sequence[Feeds]) -> list[dict[str, Any] | None]:
+        """The outputs that are tensors; None for a case outside a profile, whose ONNX would prove nothing."""
+        feeds = [_needed(program, case) for case in cases]
+        with tempfile.TemporaryDirectory(dir=self._workspace) as folder:
+            paths = [Path(folder) / f"{number}.npz" for number in range(len(cases))]
+            self._call(_execute, program, feeds, paths)
+            return [
+                conform(_tensors(program), read_arrays(path)) if path.exists() else None for path in paths
+            ]
+
+    def measure(self, program: Program, baseline: Program, feeds: Feeds) -> Measurement:
+        """Time `program` with its engines, and `baseline` in ONNX Runtime."""
+        return self._call(_measure, program, baseline, _needed(program, feeds), _TIMING_SECONDS)
+
+    def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return self._child.call(function, *arguments, seconds=self._seconds)
+        except (ExecutionError, ChildError, OutOfProfileError, BackendUnavailableError) as error:
+            self._child.close()
+            raise ExecutionError(error.detail) from None
 
 
 def is_slower(measurement: Measurement) -> bool:
     """Whether a partition should be handed back to ONNX Runtime."""
     return measurement.speedup < 1 - _NOISE
+
+
+def _needed(program: Program, feeds: Feeds) -> dict[str, Any]:
+    return {tensor.name: feeds[tensor.name] for tensor in program.inputs if tensor.name in feeds}
+
+
+def _tensors(program: Program) -> list[Tensor]:
+    # Without shapes, since a wrong one is for the comparison to find.
+    arrays = {tensor.name: tensor for tensor in program.outputs if numpy_dtype(tensor.dtype) is not None}
+    return [tensor.model_copy(update={"shape": None}) for tensor in arrays.values()]
+
+
+# The rest runs in the child.
+
+
+def _execute(program: Program, cases: Sequence[Feeds], paths: Sequence[Path]) -> None:
+    _device()
+    with Session(program, on_gpu=True, strict=True) as session:
+        for feeds, path in zip(cases, paths, strict=True):
+            with contextlib.suppress(OutOfProfileError):
+                outputs = session.run(feeds)
+                write_arrays(path, {tensor.name: outputs[tensor.name] for tensor in _tensors(program)})
+
+
+def _measure(program: Program, baseline: Program, feeds: Feeds, seconds: float) -> Measurement:
+    return compare(program, baseline, feeds, seconds, _device())
 
 
 def _device() -> Device:

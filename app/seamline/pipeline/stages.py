@@ -12,6 +12,7 @@ from seamline.pipeline.job import open_job
 from seamline.pipeline.journal import Journal
 from seamline.pipeline.parts import make_parts
 from seamline.pipeline.placement import Constraints, Layout, place, rewrite
+from seamline.pipeline.proof import Measured, open_forge, prove
 from seamline.pipeline.reduce import reduce_precision
 from seamline.pipeline.reference import Reference
 from seamline.pipeline.repair import Healed, heal
@@ -19,7 +20,7 @@ from seamline.pipeline.study import Study
 from seamline.pipeline.task import Builder, Cache, Task
 from seamline.pipeline.verify import verify
 from seamline.schema.progress import Progress
-from seamline.schema.report import Report
+from seamline.schema.report import Report, Verification
 
 
 def run(
@@ -40,20 +41,25 @@ def run(
         first = Study.first(job, model)
         if not job.compiles:
             layout = _partition(first, None)
-            return conclude(first, Healed(layout, make_parts(layout), ()), NOT_RUN, None)
+            return conclude(first, Healed(layout, make_parts(layout), ()), NOT_RUN, None, Measured())
         reference = Reference(job, first.analysis, first.bounds)
         layout = _partition(first, reference)
 
     journal.enter("build", "Building")
-    forge = Forge(job, local, builder, cache)
-    healed = heal(layout, forge, reference)
+    with open_forge(job, reference, local, builder, cache) as forge:
+        healed = heal(layout, forge, reference)
+        healed, verification, measured = prove(healed, forge, lambda built: _settle(built, forge, reference))
+    return conclude(first, healed, verification, forge, measured)
+
+
+def _settle(healed: Healed, forge: Forge, reference: Reference) -> tuple[Healed, Verification]:
+    """Bring the parts to the job's precision, and verify them on the CPU."""
+    job = healed.layout.study.job
     if job.options.precision == "fp32" or not healed.parts:
-        journal.enter("verify", f"Verifying on {len(reference.runs)} inputs")
-        verification = verify(job, healed.parts, reference)
-    else:
-        parts, verification = reduce_precision(healed.parts, forge, reference)
-        healed = Healed(healed.layout, parts, healed.repairs)
-    return conclude(first, healed, verification, forge)
+        job.journal.enter("verify", f"Verifying on {len(reference.runs)} inputs")
+        return healed, verify(job, healed.parts, reference)
+    parts, verification = reduce_precision(healed.parts, forge, reference)
+    return Healed(healed.layout, parts, healed.repairs), verification
 
 
 def _partition(study: Study, reference: Reference | None) -> Layout:

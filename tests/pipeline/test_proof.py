@@ -1,0 +1,249 @@
+"""Jobs on a machine with a GPU. TensorRT builds the engines; a simulated GPU runs them, with faults."""
+
+import onnx
+import pytest
+
+from seamline.errors import ExecutionError
+from seamline.pipeline import measure
+from seamline.pipeline.measure import GpuProcess
+from seamline.pipeline.timing_cache import TimingBuilder
+from seamline.runtime.device import find_device
+from seamline.runtime.program import Program, has_engine
+from seamline.schema.build import BuildRequest, BuildResult
+from seamline.schema.config import PipelineConfig
+from tests.pipeline.harness import noise, parse
+from tests.runtime import rigs
+from tests.runtime.simulation import DEVICE
+
+CHAIN = """g(float[n, 8] x) => (float[n, 8] y) {
+    [mix] a = MatMul(x, w)  [relu] b = Relu(a)  [sin] c = Sin(b)
+    [neg] d = Neg(c)  [again] y = MatMul(d, w) }"""
+KEEP = {"dims": {"n": [1, 2, 4]}, "min_partition_size": 1}
+
+
+class Machine:
+    """Stands for the GPU's process, in this one."""
+
+    def __init__(self, gpu, folder):
+        self._gpu, self._folder = gpu, folder
+        # Changes the graph that an engine computes.
+        self.fault = lambda graph: None
+        self.speedup = lambda program: 3.0
+
+    def call(self, function, program, *arguments, seconds):
+        for number, part in enumerate(filter(has_engine, program.partitions)):
+            model = onnx.load(program.files[part.onnx])
+            model.graph.name = "whole" if len(program.partitions) > 1 else "alone"
+            self.fault(model.graph)
+            onnx.save(model, self._folder / f"{number}.onnx")
+            self._gpu.register(program.files[part.engine], self._folder / f"{number}.onnx", part)
+        result = function(program, *arguments)
+        return result and result.model_copy(update={"speedup": self.speedup(program)})
+
+    def close(self):
+        pass
+
+
+@pytest.fixture
+def machine(pipeline, monkeypatch, tmp_path):
+    machine = Machine(rigs.simulated(monkeypatch).gpu, tmp_path)
+    monkeypatch.setattr(measure, "Child", lambda *_: machine)
+    monkeypatch.setattr(measure, "_TIMING_SECONDS", 0)
+    monkeypatch.setattr("seamline.pipeline.proof.forge.find_device", lambda: DEVICE)
+    return machine
+
+
+def chain():
+    return parse(CHAIN, w=noise(8, 8))
+
+
+def sin_as_cos(graph):
+    for node in graph.node:
+        node.op_type = node.op_type.replace("Sin", "Cos")
+
+
+def test_engines_are_executed_and_timed(pipeline, machine):
+    gates = {"engines_executed": True, "min_speedup": 2}
+    report = pipeline(chain(), exclude_ops=["Sin"], gates=gates, **KEEP).report
+    assert (report.failure, report.verification.outcome, report.repairs) == (None, "passed", ())
+    assert report.verification.detail.endswith("Executed on the GPU, the engines match too.")
+    assert [part.measurement is not None for part in report.partitions] == [True, False, True]
+    assert (report.measurement.device, report.measurement.baseline_provider) == (
+        DEVICE,
+        "CPUExecutionProvider",
+    )
+    assert report.measurement.latency.device_memory_bytes > 0
+
+
+def test_the_node_that_an_engine_gets_wrong_is_found_and_moved(pipeline, machine):
+    machine.fault = sin_as_cos
+    result = pipeline(chain(), **KEEP)
+    (repair,) = result.report.repairs
+    assert (repair.fault, repair.nodes, repair.action) == ("wrong_results", ("sin",), "fallback")
+    assert (result.reasons, result.accelerated) == (
+        {"sin": "wrong_results"},
+        [{"mix", "relu"}, {"neg", "again"}],
+    )
+    assert (result.report.verification.outcome, result.report.verification.engines_executed) == (
+        "passed",
+        True,
+    )
+    result.check({"x": noise(3, 8)})
+
+
+def test_nodes_that_are_wrong_only_together_are_cut_apart(pipeline, machine):
+    machine.fault = lambda graph: (
+        {"Sin", "Neg"} <= {node.op_type for node in graph.node} and sin_as_cos(graph)
+    )
+    result = pipeline(chain(), **KEEP)
+    assert (result.reasons, result.accelerated) == ({}, [{"mix", "relu", "sin"}, {"neg", "again"}])
+
+
+def test_an_engine_that_crashes_is_repaired_too(pipeline, machine):
+    def crash(graph):
+        if any(node.op_type == "Sin" for node in graph.node):
+            raise ExecutionError("A CUDA call failed with CUDA_ERROR_ILLEGAL_ADDRESS.")
+
+    machine.fault = crash
+    result = pipeline(chain(), **KEEP)
+    assert result.reasons == {"sin": "wrong_results"}
+    assert "ILLEGAL_ADDRESS" in result.report.fallbacks[0].detail
+
+
+def test_a_bundle_that_is_wrong_only_as_a_whole_is_not_handed_back(pipeline, machine):
+    machine.fault = lambda graph: graph.name == "whole" and sin_as_cos(graph)
+    result = pipeline(chain(), exclude_ops=["Neg"], **KEEP)
+    assert result.report.failure.code == "verification_failed"
+    assert "together 'y' is wrong" in result.report.failure.detail
+    assert (result.report.measurement, (result.output / "bundle.zip").exists()) == (None, False)
+
+
+def test_a_gpu_that_runs_nothing_condemns_no_node(pipeline, machine):
+    def broken(graph):
+        raise ExecutionError("A CUDA call failed with CUDA_ERROR_OUT_OF_MEMORY.")
+
+    machine.fault = broken
+    report = pipeline(chain(), **KEEP).report
+    assert (report.summary.engines, report.verification.engines_executed, report.measurement) == (
+        1,
+        False,
+        None,
+    )
+    assert any("OUT_OF_MEMORY" in note for note in report.notes)
+
+
+def test_engines_for_other_gpus_do_not_count_as_executed(pipeline, machine):
+    report = pipeline(chain(), targets=["sm86"], **KEEP).report
+    assert (report.verification.engines_executed, report.measurement) == (False, None)
+    assert any("built for sm86, and this machine has Simulated GPU (sm89)" in note for note in report.notes)
+
+    verification = pipeline(chain(), targets=["sm86", "sm89"], **KEEP).report.verification
+    assert not verification.engines_executed
+    assert verification.detail.endswith(
+        "match too. These engines were built but not executed: those for sm86."
+    )
+
+
+def test_a_slower_partition_is_handed_back_unless_the_user_chose_what_to_keep(pipeline, machine):
+    graph = CHAIN.replace("n, 8", "512, 512")
+    model = parse(graph, w=noise(512, 512) / 23)
+    machine.speedup = lambda program: 0.5 if program.inputs[0].name == "c" else 3.0
+    result = pipeline(model, exclude_ops=["Sin"])
+    assert result.reasons == {"sin": "excluded", "neg": "slower", "again": "slower"}
+    assert [part.measurement is not None for part in result.report.partitions] == [True, False]
+    assert result.report.verification.engines_executed
+    assert pipeline(model, exclude_ops=["Sin"], min_partition_size=1).reasons == {"sin": "excluded"}
+
+
+@pytest.mark.parametrize(("gain", "outcome"), [(0, "passed"), (1, "inconclusive")])
+def test_random_numbers_are_compared_only_where_the_inputs_silence_them(pipeline, machine, gain, outcome):
+    graph = """g(float[8] x, float[1] gain) => (float[8] y, float[8] z) {
+        r = RandomNormalLike(x)  s = Mul(r, gain)  y = Add(x, s)  z = Neg(x) }"""
+    samples = [{"x": noise(8), "gain": gain + 0 * noise(1)}]
+    report = pipeline(graph, samples=samples, min_partition_size=1).report
+    assert (report.summary.engines, report.fallbacks, report.verification.engines_executed) == (1, (), True)
+    assert {each.tensor: each.outcome for each in report.verification.outputs} == {
+        "y": outcome,
+        "z": "passed",
+    }
+
+
+def test_half_precision_that_is_wrong_on_the_gpu_stays_in_fp32(pipeline, machine, monkeypatch):
+    executed = []
+
+    def second_engine_is_wrong(graph):
+        executed.append(any(node.op_type == "Sin" for node in graph.node))
+        if sum(executed) == 2 and executed[-1]:
+            sin_as_cos(graph)
+
+    machine.fault = second_engine_is_wrong
+    report = pipeline(chain(), precision="fp16", **KEEP).report
+    assert (report.precision.achieved, report.fallbacks, report.verification.outcome) == (
+        "fp32",
+        (),
+        "passed",
+    )
+    assert any("stays in FP32" in note and "fails on the GPU" in note for note in report.notes)
+
+
+def test_half_precision_that_is_wrong_only_as_a_whole_gives_way_to_fp32(pipeline, machine):
+    wholes = []
+
+    def first_whole_is_wrong(graph):
+        wholes.append(graph.name == "whole")
+        if wholes[-1] and sum(wholes) == 1:
+            sin_as_cos(graph)
+
+    machine.fault = first_whole_is_wrong
+    report = pipeline(chain(), precision="fp16", exclude_ops=["Neg"], **KEEP).report
+    assert (report.failure, report.precision.achieved, report.verification.engines_executed) == (
+        None,
+        "fp32",
+        True,
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(find_device() is None, reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_real_gpu_executes_and_times_a_cut_model(pipeline, precision):
+    settings = rigs.real().settings
+    options = {"backend": settings["edition"].name, "targets": settings["targets"], "precision": precision}
+    report = pipeline(chain(), exclude_ops=["Sin"], **options, **KEEP).report
+    assert (report.verification.outcome, report.verification.engines_executed) == ("passed", True), (
+        report.notes
+    )
+    assert (report.summary.engines, report.repairs, report.measurement.device) == (2, (), find_device())
+
+
+@pytest.mark.skipif(find_device() is not None, reason="needs a machine without a GPU")
+def test_the_gpus_process_reports_that_it_finds_no_gpu(tmp_path):
+    gpu = GpuProcess(PipelineConfig(), tmp_path)
+    with pytest.raises(ExecutionError, match="only on a GPU"):
+        gpu.execute(Program(inputs=(), outputs=(), partitions=(), files={}), [{}])
+
+
+def test_timings_pass_between_like_builds_only(tmp_path):
+    stored, found = {}, []
+
+    class Cache:
+        def get(self, key, into):
+            return key in stored and into.write_text(stored[key])
+
+        def put(self, key, source):
+            stored[key] = source.read_text()
+
+    class Builder:
+        def build(self, requests):
+            path = requests[0].timing_cache
+            found.append(path and (path.read_text() if path.exists() else ""))
+            if path:
+                path.write_text(found[-1] + "t")
+            return [BuildResult()]
+
+    jobs = [("tensorrt", "sm80")] * 3 + [("tensorrt", "sm86"), ("tensorrt-rtx", "sm80")]
+    for number, (backend, target) in enumerate(jobs):
+        (folder := tmp_path / str(number)).mkdir()
+        request = BuildRequest(backend=backend, onnx=folder / "m", engine=folder / "e", targets=(target,))
+        TimingBuilder(Builder(), Cache(), folder).build([request])
+    assert found == ["", "t", "tt", "", None]
