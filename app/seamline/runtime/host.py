@@ -15,12 +15,11 @@ from seamline.errors import ExecutionError
 CPU = "CPUExecutionProvider"
 
 _FATAL_ONLY = 4
+_PLAIN = ("float16", "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 NUMBERS: dict[str, np.dtype[Any]] = {
     "tensor(float)": np.dtype("float32"),
     "tensor(double)": np.dtype("float64"),
-} | {
-    f"tensor({name})": np.dtype(name)
-    for name in ("float16", "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+    **{f"tensor({name})": np.dtype(name) for name in _PLAIN},
 }
 
 
