@@ -133,7 +133,11 @@ def test_a_waiting_command_cancels_on_a_signal_and_outlives_a_restart(model, tmp
         for stop in (signal.SIGINT, signal.SIGTERM):
             process, job = start_waiting(service, model, tmp_path / "out")
             process.send_signal(stop)
-            assert finish(process).returncode == 130
+            result = finish(process)
+            assert (result.returncode, result.stderr) == (
+                130,
+                f"Interrupted. Job {job} has ended: cancelled.\n",
+            )
             assert service.http.get(f"/v1/jobs/{job}").json()["state"] == "cancelled"
 
         process, job = start_waiting(service, model, tmp_path / "out")

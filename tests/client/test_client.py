@@ -48,6 +48,18 @@ def test_what_the_server_has_is_not_sent_again(service, model, job):
     assert [transfer.skipped for transfer in transfers] == [True]
 
 
+def test_an_upload_that_another_client_completes_first_succeeds_too(service, client, tmp_path):
+    model = save_gapped(tmp_path / "net.onnx", seed=1)
+
+    def overtake(chunk):
+        if chunk.startswith(b"PATCH"):
+            client.upload_model(model)
+        return chunk
+
+    with Relay(service.url, up=overtake) as relay, Client(relay.url) as slower:
+        assert slower.upload_model(model).id == hashlib.sha256(model.read_bytes()).hexdigest()
+
+
 def test_a_submission_whose_answer_is_lost_makes_one_job(service, client, job):
     with Relay(service.url, down=(cut := CutOnce(at=b"202 Accepted"))) as relay, Client(relay.url) as flaky:
         submitted = flaky.submit(job.model_id, OPTIONS, labels={"try": "lost"})

@@ -39,7 +39,7 @@ def test_rows_hold_every_partition_in_order_and_lines_are_unbroken(work, reads):
     report = with_reads(chain([(ENGINE, flops, {}) for flops in work]), [(p, t) for p, t in reads if t < p])
     rows = lay_out(report).rows
     assert tuple(part for row in rows for part in row.partitions) == report.partitions
-    assert len(rows) <= 83
+    assert len(rows) <= 51
     for upper, lower in pairwise(rows):
         leaving = sorted(line.lane for line in upper.lines if line.below)
         assert leaving == sorted({line.lane for line in lower.lines if line.above})

@@ -144,7 +144,8 @@ def test_the_page_and_the_summary_stay_small_for_100_000_nodes():
         ({}, "Try the engines on a GPU"),
         ({"provisional": True}, "Compile it"),
         ({"verification": Verification(outcome="passed", engines_executed=True)}, "Deploy"),
-        ({"failure": Failure(code="verification_failed", detail="Wrong.")}, "The advice."),
+        ({"verification": Verification(outcome="failed")}, "Find the failed tensor"),
+        ({"gates": [GateResult(gate="g", passed=False, limit=1, actual=2, detail="")]}, "Remove the cause"),
     ],
 )
 def test_the_last_step_follows_from_how_far_the_job_got(fields, step):

@@ -10,6 +10,7 @@ import typer
 
 from seamline import errors
 from seamline.cli import bundles, jobs, optimize, service
+from seamline.report.wording import printable
 
 # Any other error is status 1.
 _EXIT_STATUSES = {
@@ -61,8 +62,6 @@ def main() -> None:
     try:
         create_app()(prog_name="seamline")
     except errors.SeamlineError as error:
-        from seamline.report.wording import printable
-
         detail = "\n".join(printable(line) for line in error.detail.split("\n"))
         typer.echo(f"error ({error.code}): {detail}", err=True)
         sys.exit(next((status for kind, status in _EXIT_STATUSES.items() if isinstance(error, kind)), 1))

@@ -12,6 +12,7 @@ import typer
 from seamline.cli.flags import Flags, with_flags
 from seamline.cli.remote import AsJson, Labels, RetrySeconds, Server, connect, parse_labels
 from seamline.errors import InputError, ReportedError
+from seamline.report.wording import printable
 
 if TYPE_CHECKING:
     from seamline.schema.options import Options
@@ -76,6 +77,9 @@ def conclude(job: Callable[[], Report], output: Path | None, as_json: bool) -> N
     failure = None
     try:
         report = job()
+    except KeyboardInterrupt as interrupt:
+        typer.echo(printable(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())])), err=True)
+        raise
     except ReportedError as error:
         if error.report is None:
             raise
@@ -94,7 +98,6 @@ def conclude(job: Callable[[], Report], output: Path | None, as_json: bool) -> N
 def _options(model: Path, flags: Flags, *, is_plan: bool) -> Options:
     from seamline.cli.options import combine
     from seamline.cli.options_file import beside, read_options
-    from seamline.report.wording import printable
 
     path = flags.options or beside(model)
     if path and not flags.options:

@@ -81,10 +81,8 @@ class Client:
             for event in self.events(job.id):
                 if on_event:
                     on_event(event)
-        except KeyboardInterrupt:
-            with self._in_haste(), contextlib.suppress(SeamlineError):
-                # The key names the job even if the answer to its submission was lost.
-                self.cancel((job or self._submit(request, key)).id)
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(self._abandon(job, request, key))
             raise
         if output is not None:
             _make_way(Path(output), self.artifacts(job.id), (model, samples))
@@ -192,13 +190,17 @@ class Client:
         body = request.model_dump(mode="json", exclude_unset=True)
         return self._server.call(Job, "POST", "/v1/jobs", json=body, headers={"Idempotency-Key": key})
 
-    @contextlib.contextmanager
-    def _in_haste(self) -> Iterator[None]:
+    def _abandon(self, job: Job | None, request: JobRequest, key: str) -> str:
+        """Cancel without waiting long for the server, and say how that went."""
         usual, self._server.retry_seconds = self._server.retry_seconds, _CANCEL_SECONDS
         try:
-            yield
+            # The key names the job even if the answer to its submission was lost.
+            job = self.cancel((job or self._submit(request, key)).id)
+        except SeamlineError as error:
+            return f"The job could not be cancelled, and may still run. {error.detail}"
         finally:
             self._server.retry_seconds = usual
+        return f"Job {job.id} has ended: {job.state}."
 
 
 def _path(job_id: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import hashlib
 import os
@@ -15,7 +16,7 @@ import httpx
 
 from seamline.client.connection import Connection, PassingFaultError, Retries, segment
 from seamline.client.payload import Payload
-from seamline.errors import DiskFullError, InputError, SeamlineError
+from seamline.errors import ConflictError, DiskFullError, InputError, NotFoundError, SeamlineError
 from seamline.schema.api import SourceKind, Upload
 from seamline.schema.job import Artifact
 
@@ -57,7 +58,7 @@ def upload(
 
     retries, furthest = Retries(connection), -1
     while True:
-        with retries:
+        with retries, _shared():
             # Only the server knows how much of a broken-off part it kept.
             state = connection.call_once(Upload, "POST", "/v1/uploads", json=request)
             if furthest < 0 and state.received >= size:
@@ -79,6 +80,15 @@ def upload(
                 state = connection.call_once(
                     Upload, "PATCH", path, params={"offset": at}, content=part(at), headers=headers
                 )
+
+
+@contextlib.contextmanager
+def _shared() -> Iterator[None]:
+    """All who send one file share one upload, which vanishes when the first of them completes it."""
+    try:
+        yield
+    except (NotFoundError, ConflictError) as error:
+        raise PassingFaultError(error.detail) from None
 
 
 def download(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from seamline.schema.manifest import REMAINDER, Partition
 from seamline.schema.report import Report
 
-_PARTITIONS_SHOWN = 40
+_PARTITIONS_SHOWN = 24
 _LANES = 6
 
 

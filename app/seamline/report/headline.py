@@ -36,7 +36,14 @@ def status(report: Report) -> tuple[str, Tone]:
 def next_steps(report: Report) -> list[str]:
     """The pipeline's advice, and what follows from the state in which the job ended."""
     steps = list(report.summary.advice)
-    if report.failure or not report.summary.engines or not report.summary.worth_compiling:
+    if report.verification.outcome == "failed":
+        return [
+            *steps,
+            "Find the failed tensor under Verification. If its error is harmless to you, set tolerance.",
+        ]
+    if failed := [gate.gate for gate in report.gates if not gate.passed]:
+        return [*steps, f"Remove the cause, or change the limit of {wording.listing(failed)}."]
+    if not report.summary.engines or not report.summary.worth_compiling:
         return steps
     if report.provisional:
         return [*steps, "Compile it to be sure: what parses may still fail to build."]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from typing import Any
+from typing import Any, get_args
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -14,6 +14,7 @@ from seamline.report.diagram import lay_out
 from seamline.report.headline import OUTCOME_TONES, facts, next_steps, status
 from seamline.schema.manifest import REMAINDER, Partition
 from seamline.schema.options import Options
+from seamline.schema.progress import Stage
 from seamline.schema.report import Comparison, Report
 from seamline.schema.tensor import PartitionInput, Profile
 
@@ -35,6 +36,7 @@ def render_html(report: Report) -> str:
             profiles=_profiles(report),
             comparisons=_comparisons(report),
             options=_options_given(report),
+            timings={stage: 0.0 for stage in get_args(Stage) if stage in report.timings} | report.timings,
             tones=OUTCOME_TONES,
         )
     )

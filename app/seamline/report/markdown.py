@@ -44,7 +44,7 @@ def render_markdown(report: Report) -> str:
 
 def _text(text: str) -> str:
     unlinked = _LINK_STARTS.sub("\\g<0>\u2060", wording.clip(wording.printable(text.strip()), 600))
-    return re.sub(r"^(\d+)([.)])", r"\1\\\2", _SYNTAX.sub(r"\\\g<0>", unlinked))
+    return re.sub(r"^(\d+)([.)])(?!\S)", r"\1\\\2", _SYNTAX.sub(r"\\\g<0>", unlinked))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
