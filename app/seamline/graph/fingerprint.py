@@ -16,7 +16,9 @@ _TENSORS = (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
 class Fingerprints:
     """Hashes each weight once, however many models share it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, weights: bool = True) -> None:
+        """Without `weights`, a float tensor counts by its type and shape alone, as after retraining."""
+        self._weights = weights
         self._digests: dict[int, tuple[weakref.ref[ir.TensorProtocol], str]] = {}
 
     def of(self, model: ir.Model) -> str:
@@ -57,6 +59,8 @@ class Fingerprints:
         yield "outputs", [(refer(value), str(value.shape)) for value in graph.outputs]
 
     def _tensor(self, tensor: ir.TensorProtocol) -> tuple[int, tuple[int, ...], str]:
+        if not self._weights and tensor.dtype.is_floating_point():
+            return int(tensor.dtype), tensor.shape.numpy(), ""
         known = self._digests.get(id(tensor))
         if known is None or known[0]() is not tensor:
             text = tensor.dtype == ir.DataType.STRING

@@ -42,15 +42,34 @@ class _Tangle:
 def narrow(problem: Problem, stages: Stages, links: Iterable[Link]) -> list[int]:
     """The stage of each node."""
     chosen = list(stages.earliest)
-    for tangle in _tangles(problem, stages, links):
+    for tangle in _untangle(_terms(problem, stages, links)):
         for node in _late_nodes(tangle):
             chosen[node] = stages.latest[node]
     return chosen
 
 
-def _tangles(problem: Problem, stages: Stages, links: Iterable[Link]) -> Iterable[_Tangle]:
+def _terms(problem: Problem, stages: Stages, links: Iterable[Link]) -> _Tangle:
+    """All movable nodes, as one tangle."""
     early, late = stages.earliest, stages.latest
-    parent = {node: node for node, stage in enumerate(early) if stage != late[node]}
+    whole = _Tangle([node for node, stage in enumerate(early) if stage != late[node]])
+    free = set(whole.nodes)
+    for consumer in whole.nodes:
+        for producer in free.intersection(problem.producers[consumer]):
+            if late[producer] + ((producer, consumer) in problem.fences) > early[consumer]:
+                whole.forces.append((producer, consumer))
+    for link in links if free else ():
+        ends = (link.producer, *link.consumers)
+        if link.size and link.consumers and (movable := [node for node in ends if node in free]):
+            if len({late[node] for node in ends}) == 1:
+                whole.gains.append((link.size, movable))
+            if len({early[node] for node in ends}) == 1:
+                whole.losses.append((link.size, movable))
+    return whole
+
+
+def _untangle(whole: _Tangle) -> Iterable[_Tangle]:
+    """The parts that can be decided apart."""
+    parent = {node: node for node in whole.nodes}
 
     def find(node: int) -> int:
         while parent[node] != node:
@@ -58,21 +77,6 @@ def _tangles(problem: Problem, stages: Stages, links: Iterable[Link]) -> Iterabl
             node = parent[node]
         return node
 
-    whole = _Tangle()
-    for consumer in parent:
-        for producer in problem.producers[consumer]:
-            if (
-                producer in parent
-                and late[producer] + ((producer, consumer) in problem.fences) > early[consumer]
-            ):
-                whole.forces.append((producer, consumer))
-    for link in links if parent else ():
-        ends = (link.producer, *link.consumers)
-        if link.size and link.consumers and (movable := [node for node in ends if node in parent]):
-            if len({late[node] for node in ends}) == 1:
-                whole.gains.append((link.size, movable))
-            if len({early[node] for node in ends}) == 1:
-                whole.losses.append((link.size, movable))
     for first, *others in (*whole.forces, *(nodes for _, nodes in (*whole.gains, *whole.losses))):
         for other in others:
             parent[find(other)] = find(first)

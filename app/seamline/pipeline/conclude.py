@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from seamline.errors import GateError, VerificationError
 from seamline.graph.describe import with_dependence
 from seamline.pipeline.account import account_for
-from seamline.pipeline.forge import Forge
 from seamline.pipeline.gates import evaluate
-from seamline.pipeline.package import package, toolchains, versions
 from seamline.pipeline.proof import Measured
+from seamline.pipeline.provenance import toolchains, versions
 from seamline.pipeline.repair import Healed
 from seamline.pipeline.study import Study
 from seamline.pipeline.summary import summarise
 from seamline.report.files import write_reports
+from seamline.schema.manifest import Partition
 from seamline.schema.report import Failure, Report, Verification
 
-NOT_RUN = Verification(outcome="impossible", detail="A plan neither builds nor runs the model.")
+Packager = Callable[[Sequence[Partition]], tuple[Partition, ...]]
 
 
 def conclude(
-    first: Study, healed: Healed, verification: Verification, forge: Forge | None, measured: Measured
+    first: Study,
+    healed: Healed,
+    verification: Verification,
+    measured: Measured | None = None,
+    package: Packager | None = None,
 ) -> Report:
-    """`first` is the study of the graph before any rewrite. Without a forge, only reports are written."""
+    """`first` is the study of the graph before any rewrite. Without `package`, only reports are written."""
     layout, parts, job = healed.layout, healed.parts, first.job
     for backend in job.backends.values():
         backend.after_partitioning(layout.plan)
+    measured = measured or Measured()
     account = account_for(layout, parts)
     timed = (
         p.model_copy(update={"measurement": measured.by_partition.get(p.id)}) for p in account.partitions
@@ -33,8 +40,8 @@ def conclude(
     if verification.outcome == "failed":
         # What is known to be wrong is not handed back.
         failure = Failure(code=VerificationError.code, detail=verification.detail)
-    elif forge is not None:
-        partitions = package(job, parts, partitions, verification, forge)
+    elif package is not None:
+        partitions = package(partitions)
     report = Report(
         kind=job.options.kind,
         provisional=not job.compiles,

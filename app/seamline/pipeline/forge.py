@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from seamline.export.archive import sha256_of
 from seamline.graph.fingerprint import Fingerprints
 from seamline.graph.save import save
 from seamline.pipeline.job import Job
@@ -31,12 +33,13 @@ class Failure:
 class Forge:
     def __init__(self, job: Job, local: Builder, shared: Builder | None, cache: Cache | None) -> None:
         self._job = job
-        self._cache = cache if job.options.cache else None
-        self._local = TimingBuilder(local, self._cache, job.task.workspace)
-        self._shared = TimingBuilder(shared or local, self._cache, job.task.workspace)
+        self.cache = cache if job.options.cache else None
+        self._local = TimingBuilder(local, self.cache, job.task.workspace)
+        self._shared = TimingBuilder(shared or local, self.cache, job.task.workspace)
         self._fingerprints = Fingerprints()
         self._results: dict[str, BuildResult] = {}
         self._reused: set[str] = set()
+        self._stored: set[str] = set()
         self._saved: dict[str, tuple[Path, Path | None]] = {}
         self._folder = job.task.workspace / "parts"
         self._folder.mkdir(exist_ok=True)
@@ -46,6 +49,12 @@ class Forge:
     def targets(self) -> tuple[str | None, ...]:
         return self._job.options.targets or (None,)
 
+    @functools.cached_property
+    def environment(self) -> list[str]:
+        """What a build depends on beside its request."""
+        device = find_device() if any(backend.needs_gpu for backend in self._job.backends.values()) else None
+        return [device.name if device else "", *map(sha256_of, self._job.task.config.tensorrt_plugins)]
+
     def build(self, parts: Sequence[Part]) -> tuple[list[Part], list[Failure]]:
         """The parts with their engines, and the first failure of each part that has none."""
         wanted = [(part, target) for part in parts if part.needs_engine for target in self.targets]
@@ -54,7 +63,7 @@ class Forge:
         for (part, target), key in keys.items():
             if key in self._results:
                 continue
-            if self._cache is not None and self._cache.get(key, self._engine(key)):
+            if self.cache is not None and self.cache.get(key, self._engine(key)):
                 self._results[key] = BuildResult()
                 self._reused.add(key)
             else:
@@ -104,10 +113,10 @@ class Forge:
         self._results.update(zip(requests, builder.build(list(requests.values())), strict=True))
 
     def _store(self, keys: Sequence[str]) -> None:
-        for key in keys if self._cache is not None else ():
-            if self._results[key].seconds and self._cache is not None:
-                self._cache.put(key, self._engine(key))
-                self._results[key] = BuildResult()
+        for key in keys:
+            if self.cache is not None and key not in self._stored:
+                self.cache.put(key, self._engine(key))
+                self._stored.add(key)
 
     def _engine(self, key: str) -> Path:
         return self._folder / f"{key}.engine"
@@ -127,13 +136,11 @@ class Forge:
         )
 
     def _key(self, name: str, model: ir.Model, profiles: Profiles, target: str | None) -> str:
-        backend, config = self._job.backends[name], self._job.task.config
-        device = find_device() if backend.needs_gpu else None
+        backend = self._job.backends[name]
         ingredients = [
             self._fingerprints.of(model),
             [{k: p.model_dump(exclude={"source"}) for k, p in each.items()} for each in profiles],
             [name, backend.version(), backend.options.model_dump(mode="json")],
-            [target, self._job.options.tf32, device and device.name],
-            [hashlib.sha256(path.read_bytes()).hexdigest() for path in config.tensorrt_plugins],
+            [target, self._job.options.tf32, self.environment],
         ]
         return hashlib.sha256(json.dumps(ingredients, sort_keys=True).encode()).hexdigest()

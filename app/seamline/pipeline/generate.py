@@ -51,7 +51,9 @@ class Generator:
         if name in self._space.axes:
             shape = tuple(dim if isinstance(dim, int) else sizes[dim] for dim in self._space.axes[name])
         else:
-            shape = tuple(dim if isinstance(dim, int) else _UNSAID_SIZE for dim in value.shape or ())
+            shape = tuple(
+                d if isinstance(d, int) else sizes.get(d.value or "", _UNSAID_SIZE) for d in value.shape or ()
+            )
         dtype = value.dtype or ir.DataType.FLOAT
         profile = bounds.profile(value, with_values=True)
         if profile is not None and profile.values is not None:

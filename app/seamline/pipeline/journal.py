@@ -25,18 +25,14 @@ class Journal:
     def __init__(self, on_progress: Callable[[Progress], None] | None) -> None:
         self._on_progress = on_progress
         self._stage: Stage = "load"
-        self._charged: Stage = "load"
         self._fraction = 0.0
         self._since = time.monotonic()
         self._seconds: dict[str, float] = {}
         self._notes: dict[str, None] = {}
 
-    def enter(self, stage: Stage, message: str, *, early: bool = False) -> None:
-        """`early` is for work of a later stage that is done ahead of it, and is no progress towards it."""
+    def enter(self, stage: Stage, message: str) -> None:
         self._account()
-        self._charged = stage
-        if not early:
-            self._stage, self._fraction = stage, max(self._fraction, _STARTS[stage])
+        self._stage, self._fraction = stage, max(self._fraction, _STARTS[stage])
         self.say(message)
 
     def say(self, message: str) -> None:
@@ -56,5 +52,5 @@ class Journal:
 
     def _account(self) -> None:
         now = time.monotonic()
-        self._seconds[self._charged] = self._seconds.get(self._charged, 0.0) + now - self._since
+        self._seconds[self._stage] = self._seconds.get(self._stage, 0.0) + now - self._since
         self._since = now

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -17,22 +18,41 @@ from seamline.graph.types import is_tensor
 from seamline.pipeline.sessions import SHAPE_OF, Sessions, Tensors
 
 
+@dataclass(frozen=True)
+class Watch:
+    """What to record of a run, beside the outputs."""
+
+    tensors: Sequence[str] = ()
+    shapes: Sequence[str] = ()
+
+    def among(self, names: Container[str | None]) -> Watch:
+        return Watch(
+            [name for name in self.tensors if name in names], [name for name in self.shapes if name in names]
+        )
+
+
+def to_observe(analysis: Analysis) -> Watch:
+    """Every shape, the contents of what sets a shape in an unknown way, and what has no type."""
+    made = [value for node in analysis.model.graph for value in node.outputs if value.name]
+    named = {root.tensor for root in analysis.symbols.roots.values() if root.is_value}
+    return Watch(
+        [name_of(value) for value in made if value.name in named or value.type is None],
+        [name_of(value) for value in made if is_tensor(value)],
+    )
+
+
 def observe(analysis: Analysis, cases: Sequence[Tensors], sessions: Sessions) -> list[Observation]:
     """A case that does not run is left out here; verification reports it."""
-    made = [value for node in analysis.model.graph for value in node.outputs if value.name]
-    measured = [name_of(value) for value in made if is_tensor(value)]
-    named = {root.tensor for root in analysis.symbols.roots.values() if root.is_value}
-    exposed = [name_of(value) for value in made if value.name in named or value.type is None]
-    observations = []
+    watch, observations = to_observe(analysis), []
     with contextlib.suppress(ExecutionError):
-        session = sessions.open(analysis.model, also=exposed, shapes_of=measured)
+        session = sessions.open(analysis.model, also=watch.tensors, shapes_of=watch.shapes)
         for feeds in cases:
             with contextlib.suppress(ExecutionError):
-                observations.append(_observation({**feeds, **session.run(feeds)}))
+                observations.append(observation_of({**feeds, **session.run(feeds)}))
     return observations
 
 
-def _observation(results: Tensors) -> Observation:
+def observation_of(results: Tensors) -> Observation:
     shapes, contents, dtypes = {}, {}, {}
     for name, array in results.items():
         if name.startswith(SHAPE_OF):

@@ -2,36 +2,52 @@
 
 from __future__ import annotations
 
-import contextlib
+import math
 import os
 import shutil
 from collections.abc import Sequence
-from importlib import metadata
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import onnx_ir as ir
+
+from seamline.errors import ExecutionError
 from seamline.export.bundle import write_bundle
 from seamline.export.partitioned import Piece, assemble
 from seamline.export.registry import write_export
+from seamline.graph.edges import bodies
 from seamline.graph.save import save
 from seamline.graph.types import describe_tensor
 from seamline.pipeline.forge import Forge
 from seamline.pipeline.job import Job
 from seamline.pipeline.parts import Part
-from seamline.runtime.device import find_device
-from seamline.schema.manifest import Manifest, Partition, Provenance, Toolchain
+from seamline.pipeline.provenance import toolchains, versions
+from seamline.pipeline.reference import Reference
+from seamline.schema.manifest import REMAINDER, Manifest, Partition, Provenance
 from seamline.schema.report import Verification
-
-_LIBRARIES = ("seamline", "onnx", "onnx-ir", "onnxruntime-gpu", "onnxruntime")
 
 
 def package(
-    job: Job, parts: Sequence[Part], partitions: Sequence[Partition], verification: Verification, forge: Forge
+    job: Job,
+    parts: Sequence[Part],
+    partitions: Sequence[Partition],
+    verification: Verification,
+    forge: Forge,
+    reference: Reference,
 ) -> tuple[Partition, ...]:
     """Write the artifacts, and return the partitions as the first bundle has them."""
     job.journal.enter("package", "Writing the artifacts")
+    with ThreadPoolExecutor(1) as beside:
+        whole = beside.submit(_write_partitioned, job, parts, reference)
+        packed = _write_bundles(job, parts, partitions, verification, forge)
+        whole.result()
+    return packed
+
+
+def _write_bundles(
+    job: Job, parts: Sequence[Part], partitions: Sequence[Partition], verification: Verification, forge: Forge
+) -> tuple[Partition, ...]:
     output = job.task.output
-    pieces = [Piece(part.id, part.group.executor, part.runnable) for part in parts]
-    save(assemble(job.source, pieces), output / "partitioned.onnx")
     several = len(forge.targets) > 1 and any(part.needs_engine for part in parts)
     manifests = []
     for target in forge.targets if several else forge.targets[:1]:
@@ -91,19 +107,26 @@ def lay_out(
     ), files
 
 
-def versions(job: Job) -> dict[str, str]:
-    found = {name: backend.version() or "" for name, backend in job.backends.items() if backend.makes_engines}
-    for name in _LIBRARIES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name.removesuffix("-gpu")] = metadata.version(name)
-    return found
+def _write_partitioned(job: Job, parts: Sequence[Part], reference: Reference) -> None:
+    pieces = [Piece(part.id, part.group.executor, part.runnable) for part in parts]
+    model = assemble(job.source, pieces)
+    nested = any(bodies(node) for part in parts for node in part.group.nodes)
+    if (nested or len(parts) > 1) and reference.runs and (fault := _fault_of(model, job, reference)):
+        job.journal.note(
+            f"partitioned.onnx has no local functions, since ONNX Runtime fails on them. {fault}"
+        )
+        model = assemble(job.source, [Piece(piece.id, REMAINDER, piece.model) for piece in pieces])
+    save(model, job.task.output / "partitioned.onnx")
 
 
-def toolchains(job: Job, targets: Sequence[str]) -> tuple[Toolchain, ...]:
-    backends = job.backends.values()
-    return tuple(
-        backend.toolchain(targets, find_device() if backend.needs_gpu else None) for backend in backends
-    )
+def _fault_of(model: ir.Model, job: Job, reference: Reference) -> str | None:
+    """The parts are verified; this is whether they still run once they are put together."""
+    smallest = min(reference.runs, key=lambda run: sum(map(math.prod, run.case.shapes.values())))
+    try:
+        job.sessions.open(model).run(smallest.feeds)
+    except ExecutionError as error:
+        return error.detail[:300]
+    return None
 
 
 def _duplicate(source: Path, copy: Path) -> None:

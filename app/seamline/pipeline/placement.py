@@ -86,9 +86,13 @@ def place(study: Study, constraints: Constraints) -> Layout:
         study.analysis, study.costs, list(job.backends.values()), least, set(job.inspection.tensor_names)
     )
     plan = planner.plan(bans | _bans(study), apart)
-    if job.options.require_full and plan.refusals:
-        raise NotFullyCompiledError(_obstacles(plan))
     return Layout(study, plan, constraints)
+
+
+def require_full(layout: Layout) -> Layout:
+    if layout.study.job.options.require_full and layout.plan.refusals:
+        raise NotFullyCompiledError(_obstacles(layout.plan))
+    return layout
 
 
 def _introduce(study: Study) -> None:

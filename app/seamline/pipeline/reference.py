@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import functools
 import json
+import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
 from seamline.errors import (
     ExecutionError,
+    InputError,
     InvalidDatasetError,
     InvalidOptionsError,
     MissingRangeError,
     SamplesNeededError,
 )
 from seamline.graph.analysis import Analysis
+from seamline.graph.edges import name_of
 from seamline.pipeline.bounds import Bounds
 from seamline.pipeline.compare import is_finite, nudged
 from seamline.pipeline.generate import Generator
 from seamline.pipeline.job import Job
+from seamline.pipeline.observe import Watch
 from seamline.pipeline.sessions import Session, Tensors
 from seamline.schema.report import Case
 
@@ -32,30 +36,48 @@ class Run:
     feeds: Tensors
     outputs: Tensors
     is_usual: bool = False
+    inner: dict[str, Any] = field(default_factory=dict)
+    """The inner tensors and shapes that were asked for."""
+
+
+@dataclass
+class _Outcome:
+    session: Session | None = None
+    impossible: str | None = None
+    runs: list[Run] = field(default_factory=list)
+    skipped: list[Case] = field(default_factory=list)
 
 
 class Reference:
-    """Runs without ONNX Runtime's optimisations, so that each node does what the model says."""
+    """Runs without ONNX Runtime's optimisations, so that each node does what the model says.
 
-    def __init__(self, job: Job, analysis: Analysis, bounds: Sequence[Bounds]) -> None:
+    Nothing runs until a result is asked for, and then all of `watch` is recorded in the same pass.
+    """
+
+    def __init__(self, job: Job, analysis: Analysis, bounds: Sequence[Bounds], watch: Watch) -> None:
         self._job = job
-        self.runs: list[Run] = []
-        self.skipped: list[Case] = []
-        self.impossible: str | None = None
-        self._inner: list[dict[str, Any]] = []
+        self._analysis = analysis
+        self._bounds = bounds
+        self._made = {value.name for node in job.source.graph for value in node.outputs}
+        self._outputs = [name_of(value) for value in job.source.graph.outputs]
+        self.watch = watch.among(self._made)
+        self._lock = threading.Lock()
+        self._found: _Outcome | None = None
         self._nudged: dict[Run, Tensors | None] = {}
         self._fused: dict[Run, Tensors | None] = {}
-        job.journal.enter("verify", "Running the uploaded model", early=True)
-        try:
-            self._session = job.sessions.open(job.source)
-        except ExecutionError as error:
-            self.impossible = f"ONNX Runtime cannot load the uploaded model: {_plain(error)}"
-            return
-        self._run_samples()
-        self._run_corners(analysis, bounds)
-        if not self.runs:
-            self._ask_for_inputs(analysis, bounds[0])
-        self._inner = [{} for _ in self.runs]
+
+    @property
+    def runs(self) -> Sequence[Run]:
+        return self._outcome.runs
+
+    @property
+    def skipped(self) -> Sequence[Case]:
+        return self._outcome.skipped
+
+    @property
+    def impossible(self) -> str | None:
+        """Why the model cannot be run at all."""
+        return self._outcome.impossible
 
     @property
     def corners_ran(self) -> bool:
@@ -63,21 +85,18 @@ class Reference:
 
     def tensors(self, names: Sequence[str]) -> list[dict[str, Any]]:
         """For each run, the inputs, the outputs, and those of `names` that the uploaded model has."""
-        made = {value.name for node in self._job.source.graph for value in node.outputs}
-        known = {*self._inner[0], *self.runs[0].outputs} if self.runs else made
-        if new := [name for name in dict.fromkeys(names) if name in made and name not in known]:
+        known = {*self.runs[0].inner, *self._outputs} if self.runs else self._made
+        if new := [name for name in dict.fromkeys(names) if name in self._made and name not in known]:
             session = self._job.sessions.open(self._job.source, also=new)
-            for run, inner in zip(self.runs, self._inner, strict=True):
-                inner.update(session.run(run.feeds))
-        return [
-            {**run.feeds, **inner, **run.outputs} for run, inner in zip(self.runs, self._inner, strict=True)
-        ]
+            for run in self.runs:
+                run.inner.update(session.run(run.feeds))
+        return [{**run.feeds, **run.inner, **run.outputs} for run in self.runs]
 
     def nudged(self, run: Run) -> Tensors | None:
         """The outputs for inputs that differ by their last bit. None if no input has bits to spare."""
         if run not in self._nudged:
             feeds = nudged(run.feeds)
-            self._nudged[run] = None if feeds is None else _attempt(self._session, feeds)
+            self._nudged[run] = None if feeds is None else _attempt(self._outcome.session, feeds)
         return self._nudged[run]
 
     def variants(self, run: Run) -> Iterator[Tensors]:
@@ -93,82 +112,101 @@ class Reference:
     def _optimised(self) -> Session:
         return self._job.sessions.open(self._job.source, optimised=True)
 
-    def _run_samples(self) -> None:
+    @property
+    def _outcome(self) -> _Outcome:
+        with self._lock:
+            if self._found is None:
+                self._found = self._run_all()
+            return self._found
+
+    def _run_all(self) -> _Outcome:
+        try:
+            session = self._job.sessions.open(
+                self._job.source, also=self.watch.tensors, shapes_of=self.watch.shapes
+            )
+        except ExecutionError as error:
+            return _Outcome(impossible=f"ONNX Runtime cannot load the uploaded model: {_plain(error)}")
+        outcome = _Outcome(session)
         for sample in self._job.samples:
             try:
-                outputs = self._session.run(sample.arrays)
+                outcome.runs.append(
+                    self._run(session, _case(sample.name, "sample", sample.arrays), sample.arrays)
+                )
             except ExecutionError as error:
                 raise InvalidDatasetError(
                     f"The model rejects the sample '{sample.name}': {_plain(error)}"
                 ) from None
-            self.runs.append(Run(_case(sample.name, "sample", sample.arrays), sample.arrays, outputs))
-
-    def _run_corners(self, analysis: Analysis, bounds: Sequence[Bounds]) -> None:
-        job = self._job
-        generator = Generator(analysis, job.space, job.samples, job.options.seed)
-        done: set[tuple[int, ...]] = set()
-        for number, (spans, own) in enumerate(zip(job.space.spans, bounds, strict=True)):
-            given = [
-                span
-                for symbol, span in own.spans.items()
-                if analysis.symbols.roots[symbol].kind == "input_value"
-            ]
-            for end in ("opt", "min", "max"):
-                corner = tuple(getattr(span, end) for span in (*spans.values(), *given))
-                ranged = any(span.source == "declared" for span in (*spans.values(), *given))
-                # With samples and no declared range, the samples are the corners.
-                if corner in done or (job.samples and not ranged):
-                    continue
-                done.add(corner)
-                attempts = generator.attempts(
-                    own, {name: getattr(span, end) for name, span in spans.items()}, end
+        for name, attempts in self._corners():
+            found = self._first_accepted(session, name, attempts)
+            if isinstance(found, Run):
+                outcome.runs.append(found)
+                continue
+            if self._job.options.override_inputs and "Reshape" in (found.skipped or ""):
+                raise InvalidOptionsError(
+                    f"override_inputs: the model does not take these shapes. {found.skipped}"
                 )
-                self._run_first_accepted(f"{end} of profile {number}" if number else end, attempts)
+            outcome.skipped.append(found)
+            self._job.journal.note(f"The generated input '{name}' was skipped. {found.skipped}")
+        if not outcome.runs:
+            raise self._request_for_inputs(outcome.skipped[0])
+        return outcome
 
-    def _run_first_accepted(self, name: str, attempts: Iterator[Tensors]) -> None:
-        kept, rejected = None, None
+    def _run(self, session: Session, case: Case, feeds: Tensors) -> Run:
+        results = session.run(feeds)
+        outputs = {name: results[name] for name in self._outputs}
+        return Run(case, feeds, outputs, case.origin == "generated" and case.name == "opt", results)
+
+    def _corners(self) -> Iterator[tuple[str, Iterator[Tensors]]]:
+        job, roots = self._job, self._analysis.symbols.roots
+        generator = Generator(self._analysis, job.space, job.samples, job.options.seed)
+        done: set[tuple[int, ...]] = set()
+        for number, (spans, bounds) in enumerate(zip(job.space.spans, self._bounds, strict=True)):
+            values = (span for symbol, span in bounds.spans.items() if roots[symbol].kind == "input_value")
+            every = [*spans.values(), *values]
+            # With samples and no declared range, the samples are the corners.
+            if job.samples and all(span.source != "declared" for span in every):
+                continue
+            for end in ("opt", "min", "max"):
+                if (corner := tuple(getattr(span, end) for span in every)) not in done:
+                    done.add(corner)
+                    sizes = {name: getattr(span, end) for name, span in spans.items()}
+                    yield (
+                        f"{end} of profile {number}" if number else end,
+                        generator.attempts(bounds, sizes, end),
+                    )
+
+    def _first_accepted(self, session: Session, name: str, attempts: Iterator[Tensors]) -> Run | Case:
+        runs, rejected = [], []
         for feeds in attempts:
             try:
-                outputs = self._session.run(feeds)
+                runs.append(self._run(session, _case(name, "generated", feeds), feeds))
             except ExecutionError as error:
-                rejected = rejected or _case(
-                    name, "generated", feeds, f"The model rejects it: {_plain(error)}"
-                )
+                rejected.append(_case(name, "generated", feeds, f"The model rejects it: {_plain(error)}"))
                 continue
-            run = Run(_case(name, "generated", feeds), feeds, outputs, is_usual=name == "opt")
             # NaN equals NaN, so such a run would prove little.
-            if all(map(is_finite, outputs.values())):
-                kept = run
-                break
-            kept = kept or run
-        if kept is not None:
-            self.runs.append(kept)
-        elif rejected is not None:
-            if self._job.options.override_inputs and "Reshape" in (rejected.skipped or ""):
-                raise InvalidOptionsError(
-                    f"override_inputs: the model does not take these shapes. {rejected.skipped}"
-                )
-            self.skipped.append(rejected)
-            self._job.journal.note(f"The generated input '{name}' was skipped. {rejected.skipped}")
+            if all(map(is_finite, runs[-1].outputs.values())):
+                return runs[-1]
+        return runs[0] if runs else rejected[0]
 
-    def _ask_for_inputs(self, analysis: Analysis, bounds: Bounds) -> None:
-        for value in analysis.model.graph.inputs:
+    def _request_for_inputs(self, rejected: Case) -> InputError:
+        bounds = self._bounds[0]
+        for value in self._analysis.model.graph.inputs:
             if roots := [
                 root for root in bounds.missing(value, with_values=True) if root.kind == "input_value"
             ]:
                 example = {"values": {value.name: {"min": [1] * len(roots), "max": [256] * len(roots)}}}
-                raise MissingRangeError(
+                return MissingRangeError(
                     f"The contents of '{value.name}' set a shape. Send samples, or a range like {json.dumps(example)}."
                 )
-        raise SamplesNeededError(
-            f"No generated input suits the model, so nothing can be verified. {self.skipped[0].skipped} "
+        return SamplesNeededError(
+            f"No generated input suits the model, so nothing can be verified. {rejected.skipped} "
             "Send samples: an .npz file with an array for each input."
         )
 
 
-def _attempt(session: Session, feeds: Tensors) -> Tensors | None:
+def _attempt(session: Session | None, feeds: Tensors) -> Tensors | None:
     try:
-        return session.run(feeds)
+        return session.run(feeds) if session else None
     except ExecutionError:
         return None
 

@@ -16,9 +16,10 @@ from seamline.graph.lineage import origins
 from seamline.graph.normalise import tidy
 from seamline.graph.rewrite import Applied, Rule, apply_rules
 from seamline.graph.shapes.observations import Observations
+from seamline.graph.types import is_tensor
 from seamline.pipeline.bounds import Bounds, Evidence, Tightness
 from seamline.pipeline.job import Job
-from seamline.pipeline.observe import observe
+from seamline.pipeline.observe import observation_of, observe
 from seamline.pipeline.reference import Reference
 from seamline.schema.report import Rewrite
 
@@ -32,8 +33,7 @@ class Study:
     costs: Costs
     evidence: Evidence
     observations: Observations = ()
-    is_observed: bool = False
-    """Whether the observations are of this very graph. Older ones hold for the tensors that remain."""
+    """They go by tensor name, so they hold for what remains after a rewrite."""
     rewrites: tuple[Rewrite, ...] = ()
 
     @classmethod
@@ -67,13 +67,28 @@ class Study:
 
     def observed(self, reference: Reference) -> Study:
         """This study is spent: the new one annotates the same graph."""
-        if self.is_observed or not reference.runs:
+        if not reference.runs:
             return self
-        self.job.journal.say("Running the model to see its inner shapes")
-        observations = observe(self.analysis, [run.feeds for run in reference.runs], self.job.sessions)
         evidence = dataclasses.replace(self.evidence, corners_ran=reference.corners_ran)
-        study = self._of(self.job, _analyse(self.job, self.model, observations), evidence)
-        return dataclasses.replace(study, observations=observations, is_observed=True, rewrites=self.rewrites)
+
+        def study_of(observations: Observations) -> Study:
+            study = self._of(self.job, _analyse(self.job, self.model, observations), evidence)
+            return dataclasses.replace(study, observations=observations, rewrites=self.rewrites)
+
+        if reference.watch.shapes and not self.job.source.functions:
+            study = study_of([observation_of({**run.feeds, **run.inner}) for run in reference.runs])
+            if study._is_fully_seen():
+                return study
+        # The uploaded model does not show the tensors inside its functions, or those that rewrites made.
+        return study_of(observe(self.analysis, [run.feeds for run in reference.runs], self.job.sessions))
+
+    def _is_fully_seen(self) -> bool:
+        analysis = self.analysis
+        seen = analysis.observed[0]
+        ranked = all(dims is not None or not is_tensor(value) for value, dims in analysis.dims.items())
+        return ranked and all(
+            s in seen or root.limit is not None for s, root in analysis.symbols.roots.items()
+        )
 
     def tightened(self, tightness: Tightness) -> Study:
         study = self._of(self.job, self.analysis, dataclasses.replace(self.evidence, tightness=tightness))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from seamline.errors import ExecutionError
+from seamline.errors import ExecutionError, JobCancelledError
 from seamline.graph.edges import name_of
 from seamline.pipeline.compare import Difference, nudged
 from seamline.pipeline.job import Job
@@ -24,7 +25,10 @@ from seamline.schema.report import Comparison, Verification
 NOT_EXECUTED = " The engines were built but not executed: that needs a GPU."
 
 
-def verify(job: Job, parts: Sequence[Part], reference: Reference) -> Verification:
+def verify(
+    job: Job, parts: Sequence[Part], reference: Reference, abandon: threading.Event | None = None
+) -> Verification:
+    """Raises `JobCancelledError` between two runs once `abandon` is set."""
     ending = NOT_EXECUTED if any(part.needs_engine for part in parts) else ""
     if reference.impossible:
         return Verification(
@@ -35,7 +39,7 @@ def verify(job: Job, parts: Sequence[Part], reference: Reference) -> Verificatio
     by_part: list[Comparison] = []
     for part in parts:
         try:
-            by_part += check.part(part)
+            by_part += check.part(part, abandon or threading.Event())
         except ExecutionError as error:
             detail = f"ONNX Runtime runs the uploaded model, but not the partition {part.id}: {error.detail}"
             return Verification(outcome="failed", detail=detail, first_divergence=part.id, cases=cases)
@@ -63,7 +67,7 @@ class _Check:
         self._broken: dict[int, str] = {}
         self.largest_error = 0.0
 
-    def part(self, part: Part) -> list[Comparison]:
+    def part(self, part: Part, abandon: threading.Event) -> list[Comparison]:
         """Also carries the chain on through this part."""
         sessions = self._job.sessions
         # The optimiser could undo the rounding that emulates half precision.
@@ -75,6 +79,8 @@ class _Check:
         shaken = functools.cache(lambda number: _nudged_run(plain(), part, self._truths[number]))
         results = []
         for number, truth in enumerate(self._truths):
+            if abandon.is_set():
+                raise JobCancelledError("The verification was abandoned.")
             results.append(stock.run(truth))
             self._carry(number, stock, part, results[-1])
 

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from seamline.backends.protocol import Context
 from seamline.backends.tensorrt import network
+from seamline.backends.tensorrt.misread import misread
 from seamline.backends.tensorrt.network import Parsed, ParseError
 from seamline.errors import ChildError
 from seamline.graph.analysis import Analysis
@@ -38,7 +39,11 @@ class Support:
     def survey(self, context: Context) -> None:
         graph = context.analysis.model.graph
         narrow = context.options.allow_narrowing
-        self.refusals = {node: refusal for node in graph if (refusal := _judge_types(node, narrow))}
+        self.refusals = {
+            node: refusal
+            for node in graph
+            if (refusal := _judge_types(node, narrow) or misread(node, context.analysis))
+        }
         self._whole = None
         if not self.refusals and not context.analysis.sources:
             whole = region_of(list(graph), (value for value in graph.outputs if value.producer()))

@@ -31,9 +31,8 @@ def infer(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None
         inference.depth -= 1
         for value, shape in declared:
             value.shape = shape
-    inner_source = next((s for n in with_nested(node) if (s := inference.sources.pop(n, None))), None)
-    if inner_source is not None:
-        cause = f"In its body: {inner_source.detail}"
+    if inner := [source for each in with_nested(node) if (source := inference.sources.pop(each, None))]:
+        cause = f"In its body: {inner[0].detail}"
 
     def outside(dim: Dim | Fresh) -> Dim | Fresh:
         return dim if isinstance(dim, Fresh) or inference.symbols.roots_of(dim) <= known_roots else Fresh()

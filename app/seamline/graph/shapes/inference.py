@@ -273,8 +273,8 @@ def _shape_setting_values(graph: ir.Graph) -> set[ir.Value]:
     stack: list[ir.Value] = []
     for node in graph.all_nodes():
         stack.extend(shape_arguments(node))
-        if node.op_type == "If" and node.inputs[0] is not None:
-            stack.append(node.inputs[0])
+        if node.op_type in ("If", "Loop"):
+            stack.extend(value for value in node.inputs[:2] if value is not None)
     found: set[ir.Value] = set()
     while stack:
         if (value := stack.pop()) not in found:

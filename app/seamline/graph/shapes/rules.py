@@ -73,9 +73,9 @@ def _reshape(o: Operands) -> list[Sketch]:
     if source is None:
         return [[Fresh() if dim == -1 else dim for dim in dims]]
     volume, given = math.prod(source), math.prod(dim for dim in dims if dim != -1)
-    if isinstance(volume, int) and isinstance(given, int) and given:
-        if volume % given if -1 in dims else volume != given:
-            raise ConflictError(f"{volume} elements do not fit the shape {dims}")
+    fixed = isinstance(volume, int) and isinstance(given, int) and given
+    if fixed and (volume % given if -1 in dims else volume != given):
+        raise ConflictError(f"{volume} elements do not fit the shape {dims}")
     return [[(floor_divide(volume, given) if given != 0 else Fresh()) if dim == -1 else dim for dim in dims]]
 
 
@@ -112,7 +112,9 @@ def _slice_length(symbols: Symbols, size: Dim, start: Dim, end: Dim, step: int) 
     if step > 0:
         span = position(end, 0, size) - position(start, 0, size)
     else:
-        span = position(start, 0, size - 1) - position(end, -1, size - 1)
+        # ONNX Runtime reads the largest end as "all the way", also when stepping backwards.
+        stop = -1 if isinstance(end, int) and end >= _TO_THE_END else position(end, -1, size - 1)
+        span = position(start, 0, size - 1) - stop
     return symbols.apply("max", floor_divide(span + abs(step) - 1, abs(step)), 0)
 
 

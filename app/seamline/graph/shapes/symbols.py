@@ -18,8 +18,8 @@ Dims: TypeAlias = "tuple[Dim, ...]"
 Number: TypeAlias = int | Fraction
 Kind = Literal["input", "opaque", "data", "input_value", "computed_value", "opaque_value"]
 
-_PROBES = 24
-_PROBE_SIZES = (1, 2, 3, 4, 7, 12, 33, 64, 257, 1000, 30_011, 2**20 + 7, 2**24)
+_PROBES = 32
+_PROBE_SIZES = (*range(1, 13), 17, 24, 33, 64, 101, 257, 1000, 4099, 30_011, 2**20 + 7, 2**24)
 _LONGEST_EXPRESSION = 80
 _OPERATIONS: dict[str, Callable[..., Number]] = {
     "min": min,
@@ -74,6 +74,7 @@ class Symbols:
         self._roots_of: dict[Dim, frozenset[sympy.Symbol]] = {}
         self._as_ir: dict[Dim, ir.SymbolicDim] = {}
         self._order: dict[sympy.Symbol, int] = {}
+        self._unprobed: set[sympy.Symbol] = set()
 
     def add_root(self, root: Root, *, may_be_zero: bool = False) -> sympy.Symbol:
         plain = root.kind == "input" and root.label.isidentifier() and root.label.isascii()
@@ -96,11 +97,13 @@ class Symbols:
         if isinstance(dim, int):
             return dim
         if dim not in self._canonical:
-            values = self._fingerprint(dim)
-            known = self._known(values)
+            values, probed = self._fingerprint(dim), self._can_probe(dim)
+            known = self._known(values) if probed else None
             if known is None:
                 short = len(str(dim)) <= _LONGEST_EXPRESSION
-                known = self._by_fingerprint[values] = dim if short else self._define("same", (dim,), values)
+                known = dim if short else self._define("same", (dim,), values, probed=probed)
+                if probed:
+                    self._by_fingerprint[values] = known
             self._canonical[dim] = known
         return self._canonical[dim]
 
@@ -112,11 +115,11 @@ class Symbols:
         if key not in self._defined:
             columns = [self._fingerprint(argument) for argument in key[1]]
             values = tuple(map(_OPERATIONS[operation], *columns))
-            if operation == "equal" and len({(a > b) - (a < b) for a, b in zip(*columns, strict=True)}) > 1:
-                # The two sides cross, perhaps between the probe points: the result must not look constant.
-                values = tuple(random.Random(len(self._order)).choices((0, 1), k=_PROBES - 2)) + (0, 1)  # noqa: RUF005
-            known = self._known(values)
-            self._defined[key] = self._define(*key, values) if known is None else known
+            # Two sides that cross may be equal at a single point, between the probes.
+            crosses = operation == "equal" and {-1, 1} <= set(map(_compare, *columns))
+            probed = not crosses and all(map(self._can_probe, key[1]))
+            known = self._known(values) if probed else None
+            self._defined[key] = self._define(*key, values, probed=probed) if known is None else known
         return self._defined[key]
 
     def broadcast(self, a: Dim, b: Dim) -> Dim | None:
@@ -135,7 +138,7 @@ class Symbols:
     def is_negative(self, dim: Dim) -> bool | None:
         """None where it depends."""
         signs = {value < 0 for value in self._fingerprint(dim)}
-        return signs.pop() if len(signs) == 1 else None
+        return signs.pop() if len(signs) == 1 and self._can_probe(dim) else None
 
     def roots_of(self, dim: Dim) -> frozenset[sympy.Symbol]:
         if isinstance(dim, int):
@@ -197,18 +200,27 @@ class Symbols:
         self._order[symbol] = len(self._order)
         return symbol
 
-    def _define(self, operation: str, arguments: Dims, values: Iterable[Number]) -> sympy.Symbol:
+    def _define(
+        self, operation: str, arguments: Dims, values: Iterable[Number], *, probed: bool
+    ) -> sympy.Symbol:
         symbol = self._new_symbol(None)
         self._definitions[symbol] = (operation, arguments)
         self._roots_of[symbol] = frozenset().union(*map(self.roots_of, arguments))
+        if not probed:
+            self._unprobed.add(symbol)
         self._remember(symbol, values)
         return symbol
+
+    def _can_probe(self, dim: Dim) -> bool:
+        return isinstance(dim, int) or not self._unprobed or self._unprobed.isdisjoint(dim.free_symbols)
 
     def _remember(self, symbol: sympy.Symbol, values: Iterable[Number]) -> None:
         values = tuple(values)
         for point, value in zip(self._points, values, strict=True):
             point[symbol] = value
-        self._by_fingerprint[values] = self._canonical[symbol] = symbol
+        self._canonical[symbol] = symbol
+        if symbol not in self._unprobed:
+            self._by_fingerprint[values] = symbol
 
     def _fingerprint(self, dim: Dim) -> tuple[Number, ...]:
         return tuple(_value(dim, point) for point in self._points)
@@ -217,6 +229,10 @@ class Symbols:
         if len(set(values)) == 1:
             return int(values[0]) if values[0] == int(values[0]) else sympy.Rational(values[0])
         return self._by_fingerprint.get(values)
+
+
+def _compare(a: Number, b: Number) -> int:
+    return (a > b) - (a < b)
 
 
 def _power(base: Number, exponent: Number) -> Number:
@@ -235,7 +251,7 @@ _FUNCTIONS: dict[Any, Callable[..., Number]] = {
     sympy.Max: max,
     sympy.Mod: lambda a, b: operator.mod(a, b) if b else 0,
     sympy.Abs: abs,
-    sympy.sign: lambda a: (a > 0) - (a < 0),
+    sympy.sign: lambda a: _compare(a, 0),
 }
 
 

@@ -6,7 +6,6 @@ all the neighbours that nothing keeps apart.
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,15 +14,14 @@ import onnx_ir as ir
 
 from seamline.graph.analysis import uploaded_name
 from seamline.graph.edges import name_of
-from seamline.graph.extract import extract
-from seamline.graph.save import save
 from seamline.pipeline.forge import Failure, Forge
-from seamline.pipeline.parts import Part, make_parts, trial_profiles
-from seamline.pipeline.placement import Constraints, Layout, place
-from seamline.pipeline.reference import Reference
+from seamline.pipeline.parts import Part, make_parts
+from seamline.pipeline.placement import Layout, place, require_full
+from seamline.pipeline.repair.lessons import Lesson, Memory, apply
 from seamline.pipeline.repair.locate import locate
-from seamline.pipeline.repair.remedies import Remedy, choose, give_up
-from seamline.pipeline.repair.trials import Budget, BudgetSpentError, Trials, piece
+from seamline.pipeline.repair.remedies import choose, give_up, reason_for
+from seamline.pipeline.repair.trials import Budget, BudgetSpentError, Trials
+from seamline.pipeline.verifier import Verifier
 from seamline.schema.report import Repair
 
 _MOST_REPRODUCERS = 20
@@ -36,31 +34,34 @@ class Healed:
     repairs: tuple[Repair, ...]
 
 
-def heal(layout: Layout, forge: Forge, reference: Reference) -> Healed:
+def heal(layout: Layout, forge: Forge, verifier: Verifier) -> Healed:
     job = layout.study.job
-    repairs: list[Repair] = []
+    memory = Memory(layout, forge)
+    if lessons := memory.recall():
+        job.journal.note("The repairs were reused from an earlier job on a model of the same structure.")
+        layout = _replan(layout, lessons, verifier)
     budget = None
     seen: set[tuple[object, ...]] = set()
     while True:
-        parts, failures = forge.build(make_parts(layout))
+        parts = make_parts(require_full(layout))
+        verifier.begin(parts)
+        parts, failures = forge.build(parts)
         if not failures:
-            return Healed(layout, parts, tuple(repairs))
+            if seen:
+                memory.keep(lessons)
+            return Healed(layout, parts, tuple(lesson.repair for lesson in lessons))
+        verifier.abandon()
         budget = budget or Budget(job.options.repair_budget, forge)
-        remedies = []
         for failure in failures:
             job.journal.say(f"Repairing {failure.part.id}: {failure.result.error[:200]}")
             attempt = (*map(name_of, failure.part.group.nodes), layout.study.evidence.tightness)
-            remedy, repair = _diagnose(failure, forge, budget, len(repairs), is_stuck=attempt in seen)
+            lessons.append(_diagnose(failure, forge, budget, len(lessons) + 1, is_stuck=attempt in seen))
             seen.add(attempt)
-            job.journal.say(remedy.detail)
-            remedies.append((failure, remedy))
-            repairs.append(repair)
-        layout = _apply(layout, remedies, reference)
+            job.journal.say(lessons[-1].remedy.detail)
+        layout = _replan(layout, lessons[-len(failures) :], verifier)
 
 
-def _diagnose(
-    failure: Failure, forge: Forge, budget: Budget, number: int, *, is_stuck: bool
-) -> tuple[Remedy, Repair]:
+def _diagnose(failure: Failure, forge: Forge, budget: Budget, number: int, *, is_stuck: bool) -> Lesson:
     part, result = failure.part, failure.result
     start, builds = time.monotonic(), forge.builds
     core = [
@@ -71,7 +72,7 @@ def _diagnose(
     try:
         budget.check()
         if is_stuck:
-            remedy = give_up(core, "build_failed", result.error[:1000])
+            remedy = give_up(core, reason_for(result), result.error[:1000])
         else:
             cause = locate(
                 core, result.error, trials.reproduces, exhausted=result.fault in ("timeout", "memory")
@@ -80,44 +81,27 @@ def _diagnose(
             remedy = choose(cause, core, trials)
     except BudgetSpentError:
         remedy = give_up(nodes, "repair_budget", f"The repair budget was spent. {result.error[:1000]}")
-    repair = Repair(
-        fault=result.fault or "error",
-        error=result.error[:4000],
-        nodes=tuple(dict.fromkeys(map(uploaded_name, nodes))),
-        action=remedy.action,
-        detail=remedy.detail,
-        builds=forge.builds - builds,
-        seconds=round(time.monotonic() - start, 2),
-        reproducer=_write_reproducer(part, nodes, f"reproducer-{number + 1}.onnx")
-        if number < _MOST_REPRODUCERS
-        else None,
+    return Lesson(
+        executor=part.group.executor,
+        partition=tuple(map(name_of, part.group.nodes)),
+        cause=tuple(map(name_of, nodes)),
+        remedy=remedy,
+        repair=Repair(
+            fault=result.fault or "error",
+            error=result.error[:4000],
+            nodes=tuple(dict.fromkeys(map(uploaded_name, nodes))),
+            action=remedy.action,
+            detail=remedy.detail,
+            builds=forge.builds - builds,
+            seconds=round(time.monotonic() - start, 2),
+            reproducer=f"reproducer-{number}.onnx" if number <= _MOST_REPRODUCERS else None,
+        ),
     )
-    return remedy, repair
 
 
-def _write_reproducer(part: Part, nodes: Sequence[ir.Node], name: str) -> str:
-    region = piece(part.study, nodes)
-    model = extract(region, part.study.analysis, "reproducer")
-    profiles = trial_profiles(part.study, region) or part.profiles
-    model.metadata_props["seamline.profiles"] = json.dumps(
-        [{key: profile.model_dump() for key, profile in each.items()} for each in profiles]
-    )
-    save(model, part.study.job.task.output / name)
-    return name
-
-
-def _apply(layout: Layout, remedies: Sequence[tuple[Failure, Remedy]], reference: Reference) -> Layout:
-    study = layout.study
-    bans, apart = dict(layout.constraints.bans), set(layout.constraints.apart)
-    for failure, remedy in remedies:
-        group = failure.part.group
-        bans |= {(group.executor, name): refusal for name, refusal in remedy.bans.items()}
-        apart |= remedy.apart
-        if remedy.rule is not None:
-            study, _ = study.rewritten([remedy.rule], set(map(name_of, group.nodes)))
-        if remedy.tightness > study.evidence.tightness:
-            study = study.tightened(remedy.tightness)
+def _replan(layout: Layout, lessons: Sequence[Lesson], verifier: Verifier) -> Layout:
+    study, constraints = apply(lessons, layout.study, layout.constraints)
     # New boundaries rest on inference, so hold it to real runs first.
-    if (bans or apart) and not study.observations:
-        study = study.observed(reference)
-    return place(study, Constraints(bans, frozenset(apart)))
+    if (constraints.bans or constraints.apart) and not study.observations:
+        study = study.observed(verifier.reference)
+    return place(study, constraints)

@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Literal
 
 import onnx_ir as ir
+from pydantic import Field
 
 from seamline.graph.analysis import uploaded_name
 from seamline.graph.edges import name_of, reads
-from seamline.graph.rewrite import Rule
 from seamline.partition.selector import Refusal
 from seamline.pipeline.bounds import Tightness
 from seamline.pipeline.placement import rules_for
 from seamline.pipeline.repair.locate import Cause
 from seamline.pipeline.repair.trials import Trials, piece
+from seamline.schema.base import Frozen
+from seamline.schema.build import BuildResult
 
 _SIBLINGS_TRIED = 32
 
 
-@dataclass(frozen=True)
-class Remedy:
+class Remedy(Frozen):
     action: Literal["rewrite", "narrow", "cut", "fallback"]
     detail: str
-    rule: Rule | None = None
-    """To apply throughout the failed partition, where the same fault is likely to recur."""
+    rule: str | None = Field(None, description="For the whole partition, where the fault is likely to recur.")
     tightness: Tightness = Tightness.PROVEN
     apart: frozenset[tuple[str, str]] = frozenset()
-    bans: Mapping[str, Refusal] = field(default_factory=dict)
+    bans: dict[str, Refusal] = {}
 
 
 def choose(cause: Cause, core: Sequence[ir.Node], trials: Trials) -> Remedy:
@@ -37,9 +36,17 @@ def choose(cause: Cause, core: Sequence[ir.Node], trials: Trials) -> Remedy:
     return _cut(cause) if len(cause.nodes) > 1 else _fall_back(cause.nodes[0], core, trials)
 
 
+def reason_for(result: BuildResult) -> str:
+    return "wrong_results" if result.fault == "wrong_results" else "build_failed"
+
+
 def give_up(nodes: Sequence[ir.Node], reason: str, detail: str) -> Remedy:
     bans = dict.fromkeys(map(name_of, nodes), Refusal(reason, detail))
-    return Remedy("fallback", f"Moved {len(nodes)} node{'s' * (len(nodes) > 1)} to ONNX Runtime.", bans=bans)
+    return Remedy(
+        action="fallback",
+        detail=f"Moved {len(nodes)} node{'s' * (len(nodes) > 1)} to ONNX Runtime.",
+        bans=bans,
+    )
 
 
 def _rewrite(cause: Cause, trials: Trials) -> Remedy | None:
@@ -52,7 +59,9 @@ def _rewrite(cause: Cause, trials: Trials) -> Remedy | None:
             rewritten, [node for node in rewritten.model.graph if node.name in kept]
         ):
             return Remedy(
-                "rewrite", f"Applied the rule {rule.name} to the partition. {rule.summary}", rule=rule
+                action="rewrite",
+                detail=f"Applied the rule {rule.name} to the partition. {rule.summary}",
+                rule=rule.name,
             )
     return None
 
@@ -72,7 +81,9 @@ def _narrow(cause: Cause, trials: Trials) -> Remedy | None:
     for tightness, detail in details.items():
         if tightness > study.evidence.tightness and trials.builds(study.tightened(tightness), cause.nodes):
             return Remedy(
-                "narrow", f"{detail}. The runtime gives other calls to ONNX Runtime.", tightness=tightness
+                action="narrow",
+                detail=f"{detail}. The runtime gives other calls to ONNX Runtime.",
+                tightness=tightness,
             )
     return None
 
@@ -85,7 +96,9 @@ def _cut(cause: Cause) -> Remedy:
         inside = {value for node in later for value in node.outputs}
         after = [node for node in later if inside.isdisjoint(reads(node))]
     detail = f"Cut between '{uploaded_name(before)}' and '{uploaded_name(after[0])}', which build apart."
-    return Remedy("cut", detail, apart=frozenset((name_of(before), name_of(node)) for node in after))
+    return Remedy(
+        action="cut", detail=detail, apart=frozenset((name_of(before), name_of(node)) for node in after)
+    )
 
 
 def _fall_back(culprit: ir.Node, core: Sequence[ir.Node], trials: Trials) -> Remedy:
@@ -95,4 +108,4 @@ def _fall_back(culprit: ir.Node, core: Sequence[ir.Node], trials: Trials) -> Rem
     if result.fault in ("timeout", "memory"):
         siblings = []
     failing = [culprit, *(node for node in siblings[:_SIBLINGS_TRIED] if trials.reproduces([node]))]
-    return give_up(failing, "build_failed", result.error[:1000])
+    return give_up(failing, reason_for(result), result.error[:1000])

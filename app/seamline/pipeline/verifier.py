@@ -1,0 +1,58 @@
+"""Verifying beside the build, in the hope that the plan stands."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+from seamline.errors import JobCancelledError
+from seamline.partition.plan import Group
+from seamline.pipeline.job import Job
+from seamline.pipeline.parts import Part
+from seamline.pipeline.reference import Reference
+from seamline.pipeline.verify import verify
+from seamline.schema.report import Verification
+
+
+class Verifier:
+    def __init__(self, job: Job, reference: Reference) -> None:
+        self.reference = reference
+        self._job = job
+        self._thread = ThreadPoolExecutor(1)
+        self._abandon = threading.Event()
+        self._pending: tuple[list[Group], Future[Verification]] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._abandon.set()
+        self._thread.shutdown()
+
+    def begin(self, parts: Sequence[Part]) -> None:
+        # On a GPU the builder times kernels, and half precision has other graphs to verify.
+        if self._job.options.precision != "fp32" or any(b.needs_gpu for b in self._job.backends.values()):
+            return
+        for part in parts:
+            part.extracted()  # Here, so that both threads get the same model.
+        self._abandon = threading.Event()
+        future = self._thread.submit(verify, self._job, parts, self.reference, self._abandon)
+        self._pending = [part.group for part in parts], future
+
+    def abandon(self) -> None:
+        """Raises what the reference found wrong with the inputs, which no repair would mend."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            self._abandon.set()
+            with contextlib.suppress(JobCancelledError):
+                pending[1].result()
+
+    def finish(self, parts: Sequence[Part]) -> Verification:
+        self._job.journal.enter("verify", "Verifying")
+        if self._pending is not None and self._pending[0] == [part.group for part in parts]:
+            return self._pending[1].result()
+        self.abandon()
+        return verify(self._job, parts, self.reference)

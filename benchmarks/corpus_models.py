@@ -1,0 +1,167 @@
+"""The corpus: real models, fetched from Hugging Face or exported from PyTorch, with ranges and samples."""
+
+import contextlib
+import io
+import shutil
+import warnings
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+BATCH = {"batch": [1, 1, 8]}
+TEXT = {**BATCH, "sequence": [2, 64, 128]}
+MINILM = {"batch_size": [1, 1, 8], "sequence_length": [2, 64, 128]}
+
+
+@dataclass(frozen=True)
+class Entry:
+    make: Callable[[Path], None]
+    dims: dict
+    samples: Callable[[], list] | None = None
+
+
+def fetch(repository, file, path):
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download(repository, file), path)
+
+
+def piper_samples():
+    random = np.random.default_rng(0)
+    scales = np.float32([0.667, 1, 0.8])
+    return [
+        {"input": random.integers(1, 120, (1, n)), "input_lengths": np.array([n]), "scales": scales}
+        for n in (20, 50, 90)
+    ]
+
+
+def kokoro_samples():
+    random = np.random.default_rng(0)
+    return [
+        {
+            "input_ids": random.integers(1, 170, (1, n)),
+            "style": random.standard_normal((1, 256), np.float32) / 10,
+            "speed": np.float32([1]),
+        }
+        for n in (8, 16, 24)
+    ]
+
+
+def torch_model(name):
+    """A module, its example inputs by name, and the names of their dynamic axes."""
+    import torch
+    import transformers
+
+    images, ids = torch.randn(2, 3, 224, 224), torch.randint(0, 1000, (2, 16))
+    text = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    rows, tokens = {0: "batch"}, {0: "batch", 1: "sequence"}
+    load = {
+        "resnet50": partial(
+            transformers.AutoModelForImageClassification.from_pretrained, "microsoft/resnet-50"
+        ),
+        "vit": partial(
+            transformers.AutoModelForImageClassification.from_pretrained, "google/vit-base-patch16-224"
+        ),
+        "bert": partial(transformers.AutoModel.from_pretrained, "google-bert/bert-base-uncased"),
+        "gpt2": partial(
+            transformers.AutoModelForCausalLM.from_pretrained, "openai-community/gpt2", use_cache=False
+        ),
+    }
+    if name in ("resnet50", "vit"):
+        return load[name](), {"pixel_values": images}, [rows]
+    if name in load:
+        return load[name](), text, [tokens, tokens]
+    whisper = transformers.AutoModel.from_pretrained("openai/whisper-tiny", use_cache=False)
+    if name == "whisper-encoder":
+        return whisper.encoder, {"input_features": torch.randn(2, 80, 3000)}, [rows]
+    return (
+        whisper.decoder,
+        {"input_ids": ids, "encoder_hidden_states": torch.randn(2, 1500, 384)},
+        [tokens, rows],
+    )
+
+
+def export(name, dynamo, path):
+    import torch
+
+    module, example, axes = torch_model(name)
+
+    class FirstOutput(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.module = module
+
+        def forward(self, *inputs):
+            return self.module(**dict(zip(example, inputs, strict=True)))[0]
+
+    shapes = (
+        {"dynamic_shapes": (tuple(axes),)}
+        if dynamo
+        else {"dynamic_axes": dict(zip(example, axes, strict=True))}
+    )
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            FirstOutput().eval(),
+            tuple(example.values()),
+            path,
+            input_names=list(example),
+            output_names=["output"],
+            opset_version=18,
+            dynamo=dynamo,
+            external_data=False,
+            **shapes,
+        )
+
+
+CORPUS = {
+    "minilm": Entry(partial(fetch, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), MINILM),
+    "minilm-quantised": Entry(partial(fetch, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), MINILM),
+    "piper": Entry(
+        partial(fetch, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+        {"batch_size": 1, "phonemes": [1, 60, 200]},
+        piper_samples,
+    ),
+    "kokoro": Entry(
+        partial(fetch, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+        {"sequence_length": [3, 24, 64]},
+        kokoro_samples,
+    ),
+    **{
+        f"{name}-{exporter}": Entry(partial(export, name, exporter == "dynamo"), dims)
+        for name, dims in {
+            "resnet50": BATCH,
+            "vit": BATCH,
+            "bert": TEXT,
+            "gpt2": TEXT,
+            "whisper-encoder": BATCH,
+            "whisper-decoder": TEXT,
+        }.items()
+        for exporter in ("dynamo", "script")
+    },
+}
+
+
+def prepare(name, folder):
+    """The model's path and its samples' path, made once and then kept in `folder`."""
+    entry = CORPUS[name]
+    folder.mkdir(parents=True, exist_ok=True)
+    model, samples = folder / f"{name}.onnx", folder / f"{name}.zip"
+    if not model.exists():
+        entry.make(unfinished := folder / f"{name}.partial.onnx")
+        unfinished.rename(model)
+    if entry.samples is None:
+        return model, None
+    with zipfile.ZipFile(samples, "w") as archive:
+        for number, feeds in enumerate(entry.samples()):
+            with archive.open(zipfile.ZipInfo(f"{number}.npz"), "w") as member:
+                np.savez(member, **feeds)
+    return model, samples
+
+
+def chosen(patterns):
+    return [name for name in CORPUS if not patterns or any(Path(name).match(each) for each in patterns)]
