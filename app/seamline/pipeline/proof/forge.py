@@ -128,7 +128,9 @@ def open_forge(
     job: Job, reference: Reference, local: Builder, shared: Builder | None, cache: Cache | None
 ) -> Iterator[Forge]:
     """A `ProvingForge` where this machine can run the job's engines, and a plain one elsewhere."""
-    device = find_device() if reference.runs and job.backends.keys() & EDITIONS.keys() else None
+    # Asking for the runs makes them, and without a GPU they can wait until the build has begun.
+    device = find_device() if job.backends.keys() & EDITIONS.keys() else None
+    device = device if device and reference.runs else None
     obstacle = None
     for target in (job.options.targets or (None,)) if device else ():
         if obstacle := _incompatibility(job, target, device):

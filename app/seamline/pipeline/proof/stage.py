@@ -13,8 +13,8 @@ from seamline.partition.selector import Refusal
 from seamline.pipeline.forge import Forge
 from seamline.pipeline.measure import is_slower
 from seamline.pipeline.parts import Part, make_parts
-from seamline.pipeline.placement import Layout, place
-from seamline.pipeline.proof.forge import WRONG, ProvingForge
+from seamline.pipeline.placement import place
+from seamline.pipeline.proof.forge import ProvingForge
 from seamline.pipeline.proof.rig import Rig
 from seamline.pipeline.proof.verdict import verify_on_gpu
 from seamline.pipeline.repair import Healed
@@ -53,7 +53,7 @@ def prove(
         result = healed
         proven = verify_on_gpu(forge, result.parts, verify(rig.job, result.parts, rig.reference))
     measured = Measured() if proven.outcome == "failed" else timings.all(result.parts)
-    return dataclasses.replace(result, layout=_relabelled(result.layout)), proven, measured
+    return result, proven, measured
 
 
 class _Timings:
@@ -122,12 +122,3 @@ def _hand_back(healed: Healed, timings: _Timings, forge: Forge) -> Healed | None
     )
     parts, failures = forge.build(make_parts(layout))
     return None if failures else Healed(layout, parts, healed.repairs)
-
-
-def _relabelled(layout: Layout) -> Layout:
-    """Repair calls every failure a failed build."""
-    refusals = {
-        node: Refusal("wrong_results", why.detail) if why.detail.startswith(WRONG) else why
-        for node, why in layout.plan.refusals.items()
-    }
-    return dataclasses.replace(layout, plan=dataclasses.replace(layout.plan, refusals=refusals))
