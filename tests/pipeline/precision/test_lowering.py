@@ -246,6 +246,14 @@ def test_with_few_runs_more_is_raised_and_the_tolerance_still_holds():
     assert result.reduced
 
 
+def test_when_error_builds_up_everywhere_the_weights_stay_in_half():
+    steps = " ".join(f"t{index + 1} = Mul(t{index}, k)" for index in range(60))
+    text = f"{X_TO_Y} <float k = {{1.0004}}> {{ t0 = Relu(x)  {steps}  [dense] y = MatMul(t60, w) }}"
+    result = lowered(partition(text, w=W), tolerance=0.002)
+    assert "dense" in result.reduced
+    assert result.kept
+
+
 def test_a_tolerance_that_half_cannot_meet_gives_back_the_partition():
     model = partition(DENSE, w=W)
     result = lowered(model, tolerance=1e-7)

@@ -22,5 +22,11 @@ def test_the_result_always_passes_and_with_enough_runs_is_the_fewest(culprits, m
         assert raised == culprits
 
 
+def test_the_search_gives_up_early_when_every_node_is_at_fault():
+    runs = []
+    assert fewest_to_raise(NODES, lambda lowered: bool(runs.append(lowered)), 100) == NODES.keys()
+    assert len(runs) == 10
+
+
 def test_where_either_node_will_do_the_cheaper_one_is_raised():
-    assert fewest_to_raise({"add": 1, "conv": 20}, lambda lowered: len(lowered) < 2, 10) == {"add"}
+    assert fewest_to_raise({"add": 0, "conv": 2}, lambda lowered: len(lowered) < 2, 10) == {"add"}

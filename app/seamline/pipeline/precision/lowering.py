@@ -33,7 +33,6 @@ Accept = Callable[[int, Feeds], float]
 
 MAX_RUNS = 32
 _MAX_BUILDS = 16
-_PRODUCT_GAIN = 20
 _QUANTISING = ("QuantizeLinear", "DequantizeLinear")
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -102,8 +101,8 @@ def lower(
         allowed = {name: own for name, own in allowed.items() if name not in refused}
     raised: frozenset[str] = frozenset()
     if cases and chosen(()) and not passes(()) and not (judge.allow_for_noise(base) and passes(())):
-        gains = _gains(base, allowed)
-        raised = fewest_to_raise(gains, lambda lowered: passes(gains.keys() - lowered), max_runs)
+        ranks = _ranks(base, allowed)
+        raised = fewest_to_raise(ranks, lambda lowered: passes(ranks.keys() - lowered), max_runs)
         kept |= dict.fromkeys(raised, f"Raised to FP32 to meet the tolerance, which {half.label} missed.")
     nodes = chosen(raised)
     kept = {name: kept[name] for name in floats if name in kept}
@@ -166,22 +165,21 @@ def _refused(
     def builds(lowered: Collection[str]) -> bool:
         return builds_without({name for name, op_type in operators.items() if op_type not in lowered})
 
-    gains = {op_type: _PRODUCT_GAIN if op_type in PRODUCTS else 1 for op_type in operators.values()}
-    refused = frozenset() if builds(gains) else fewest_to_raise(gains, builds, _MAX_BUILDS)
+    ranks = {op_type: int(op_type in PRODUCTS) for op_type in operators.values()}
+    refused = frozenset() if builds(ranks) else fewest_to_raise(ranks, builds, _MAX_BUILDS)
     return {name: op_type for name, op_type in operators.items() if op_type in refused}
 
 
-def _gains(model: ir.Model, allowed: Mapping[str, Slots]) -> dict[str, int]:
-    """A node that only moves values follows its inputs, unless it reads a weight and so rounds it."""
-    return {
-        name_of(node): _PRODUCT_GAIN if node.op_type in PRODUCTS else 1
-        for node in model.graph
-        if node.name in allowed and (node.op_type not in MOVES or _may_round(node))
-    }
-
-
-def _may_round(node: ir.Node) -> bool:
-    return sum(map(is_float, node.inputs)) > 1 or any(v and is_float(v) and is_weight(v) for v in node.inputs)
+def _ranks(model: ir.Model, allowed: Mapping[str, Slots]) -> dict[str, int]:
+    """Weights make an engine's size, and products its time. What only moves one tensor follows that."""
+    ranks = {}
+    for node in (node for node in model.graph if node.name in allowed):
+        floats = [value for value in node.inputs if value is not None and is_float(value)]
+        if any(is_weight(value) and len(value.shape or ()) > 1 for value in floats):
+            ranks[name_of(node)] = 2
+        elif node.op_type not in MOVES or len(floats) > 1 or any(map(is_weight, floats)):
+            ranks[name_of(node)] = int(node.op_type in PRODUCTS)
+    return ranks
 
 
 class _Judge:

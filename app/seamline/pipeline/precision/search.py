@@ -3,34 +3,45 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Callable, Mapping
+
+_PATIENCE = 10
+"""So many failures in a row mean that no few nodes are at fault: the tolerance is used up."""
 
 
 def fewest_to_raise(
-    gains: Mapping[str, int], passes: Callable[[frozenset[str]], bool], max_runs: int
+    ranks: Mapping[str, int], passes: Callable[[frozenset[str]], bool], max_runs: int
 ) -> frozenset[str]:
-    """`gains` are the nodes in running order, with what each is worth in half precision.
+    """`ranks` has the nodes in running order. Those of a higher rank get the tolerance to spend first.
 
     `passes` judges a set of lowered nodes; it holds for none and fails for all. The search starts from
-    none and lowers whole stretches, halving those that fail, the most valuable first. So it can stop
-    at any point with a set that has passed, and k culprits among n nodes cost about k log n runs.
+    none and lowers whole stretches of one rank, halving those that fail. So it can stop at any point
+    with a set that has passed, and k culprits among n nodes cost about k log n runs.
     """
-    names = list(gains)
+    names = sorted(ranks, key=lambda name: -ranks[name])
+    stretches: list[tuple[int, int, int, int]] = []
+
+    def push(start: int, end: int) -> None:
+        heapq.heappush(stretches, (-ranks[names[start]], start - end, start, end))
+
+    for _, group in itertools.groupby(range(len(names)), lambda index: ranks[names[index]]):
+        indices = list(group)
+        push(indices[0], indices[-1] + 1)
     lowered: frozenset[str] = frozenset()
     failed = {frozenset(names)}
-    stretches = [(0, 0, len(names))]
-    runs = 0
-    while stretches and runs < max_runs:
-        _, start, end = heapq.heappop(stretches)
+    runs = in_a_row = 0
+    while stretches and runs < max_runs and in_a_row < _PATIENCE:
+        _, _, start, end = heapq.heappop(stretches)
         trial = lowered.union(names[start:end])
         if trial not in failed:
             runs += 1
             if passes(trial):
-                lowered = trial
+                lowered, in_a_row = trial, 0
                 continue
+            in_a_row += 1
             failed.add(trial)
         if end - start > 1:
-            middle = (start + end) // 2
-            for low, high in ((start, middle), (middle, end)):
-                heapq.heappush(stretches, (-sum(gains[name] for name in names[low:high]), low, high))
+            push(start, (start + end) // 2)
+            push((start + end) // 2, end)
     return frozenset(names) - lowered
