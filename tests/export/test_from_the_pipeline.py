@@ -67,3 +67,24 @@ def test_a_job_without_engines_gives_a_triton_ensemble(pipeline, model, tmp_path
     assert len(list((tmp_path / "repository").iterdir())) == 4
     for name, expected in run_onnx(model, FEEDS).items():
         assert_close(np.float32(outputs[name]), np.atleast_1d(expected))
+
+
+def test_parts_too_large_for_one_file_keep_their_weights_everywhere(pipeline, tmp_path, monkeypatch):
+    monkeypatch.setattr("seamline.graph.save.MAX_SELF_CONTAINED_BYTES", 2000)
+    graph = "g(float[2, 32] x) => (float[2, 32] y) { h = MatMul(x, w)  y = Gemm(h, v) }"
+    model, feeds = parse(graph, w=noise(32, 32), v=noise(32, 32, seed=1)), {"x": noise(2, 32)}
+    expected = run_onnx(model, feeds)["y"]
+
+    result = pipeline(
+        model, backend="static-shape", exclude_ops=["Gemm"], min_partition_size=1, exports=["triton"]
+    )
+    with load(result.output, device="cpu") as session:
+        assert_close(session.run(feeds)["y"], expected, 1e-4)
+    shutil.unpack_archive(result.output / "triton.zip", tmp_path / "repository")
+    assert len(list(tmp_path.glob("repository/*/1/*.data"))) == 2
+    assert_close(np.float32(triton.infer(tmp_path / "repository", feeds)["y"]), expected, 1e-4)
+
+    result = pipeline(model, exclude_ops=["Gemm", "MatMul"], exports=["epcontext"])
+    shutil.unpack_archive(result.output / "epcontext.zip", tmp_path / "export")
+    assert (tmp_path / "export" / "model.onnx.data").exists()
+    assert_close(run_onnx(tmp_path / "export" / "model.onnx", feeds)["y"], expected, 1e-4)

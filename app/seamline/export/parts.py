@@ -24,8 +24,10 @@ def value_of(tensor: Tensor) -> ir.Value:
 
 def data_files(partition: Partition, files: Mapping[str, Path]) -> dict[str, Path]:
     """The partition's external data, by the name under which its ONNX file looks for it."""
-    name = f"{partition.onnx}.data"
-    return {name.rpartition("/")[2]: files[name]} if name in files else {}
+    # That is the name that it was saved with, which need not be its name in the bundle.
+    source = files[partition.onnx or ""]
+    data = source.with_name(f"{source.name}.data")
+    return {data.name: data} if data in files.values() else {}
 
 
 def _type(name: str) -> ir.TypeProtocol | None:
