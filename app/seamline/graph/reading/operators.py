@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import cast
 
 import onnx
 from onnx.defs import OpSchema
@@ -41,7 +42,7 @@ def signature(domain: str, op_type: str, version: int) -> Signature | None:
         range(found.min_input, found.max_input + 1),
         range(found.min_output, found.max_output + 1),
         tuple((index, given.name) for index, given in enumerate(found.inputs) if given.option == single),
-        {name: attribute.type.value for name, attribute in found.attributes.items()},
+        {name: int(cast(int, attribute.type)) for name, attribute in found.attributes.items()},
         frozenset(name for name, attribute in found.attributes.items() if attribute.required),
     )
 

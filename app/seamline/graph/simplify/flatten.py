@@ -92,7 +92,7 @@ class _Copier:
         self._nodes(source, frame, target, ())
         made_graph = ir.Graph(
             inputs,
-            [value for output in source.outputs if (value := frame.values[output]) is not None],
+            [result for output in source.outputs if (result := frame.values[output]) is not None],
             nodes=target.nodes,
             initializers=target.initializers,
             doc_string=source.doc_string,
