@@ -28,7 +28,7 @@ def test_the_short_ways_to_write_a_job_are_in_its_schema(api):
 
 
 def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(api, project, tmp_path):
-    job_id = project.finished_job()
+    model_id, dataset_id, job_id = project.add_model(), project.add_dataset(), project.finished_job()
     # Left to itself it would only meet ids that do not exist. Uploads start a child each, so they get few.
     (tmp_path / "schemathesis.toml").write_text(
         f"""
@@ -38,7 +38,7 @@ def test_schemathesis_finds_no_server_error_and_no_undocumented_answer(api, proj
 
         [[operations]]
         include-name = "POST /v1/jobs"
-        parameters = {{ "body.model_id" = "{project.add_model()}", "body.dataset_id" = "{project.add_dataset()}" }}
+        parameters = {{ "body.model_id" = "{model_id}", "body.dataset_id" = "{dataset_id}" }}
 
         [[operations]]
         include-path-regex = "job_id"
