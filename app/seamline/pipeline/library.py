@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from pydantic import ValidationError
 
 from seamline.errors import (
     InputError,
@@ -23,6 +20,8 @@ from seamline.errors import (
 from seamline.pipeline.admission import check_backends
 from seamline.pipeline.isolated import Runner
 from seamline.pipeline.task import Task
+from seamline.report.reading import read_report
+from seamline.schema.artifacts import is_artifact_name
 from seamline.schema.options import Kind, Options
 from seamline.schema.progress import Progress
 from seamline.schema.report import Report
@@ -32,10 +31,6 @@ if TYPE_CHECKING:
     import onnx
 
 StrPath = str | os.PathLike[str]
-
-_ARTIFACT = re.compile(
-    r"(bundle|epcontext|triton)(-sm\d+)?\.zip|partitioned\.onnx(\.data)?|reproducer-\d+\.onnx(\.data)?"
-)
 
 
 def optimize(
@@ -136,11 +131,10 @@ def _write_proto(model: Any, path: Path) -> Path:
 
 def _baseline(path: str | None) -> Report | None:
     try:
-        return None if path is None else Report.model_validate_json(Path(path).read_bytes())
-    except (OSError, ValidationError):
-        raise InvalidOptionsError(
-            f"gates.no_regression_against: '{path}' is no report.json. Without a server, give the path of one."
-        ) from None
+        return None if path is None else read_report(Path(path))
+    except InputError as error:
+        hint = "Without a server, give the path of a report.json."
+        raise InvalidOptionsError(f"gates.no_regression_against: {error.detail} {hint}") from None
 
 
 def _publish(staging: Path, target: Path, task: Task) -> None:
@@ -150,7 +144,7 @@ def _publish(staging: Path, target: Path, task: Task) -> None:
         if path.resolve() == task.model.resolve():
             if path.name in fresh:
                 raise InputError(f"Writing '{path}' would replace the model. Choose another output folder.")
-        elif task.options.kind == "compile" and _ARTIFACT.fullmatch(path.name) and path.name not in fresh:
+        elif task.options.kind == "compile" and is_artifact_name(path.name) and path.name not in fresh:
             with contextlib.suppress(OSError):
                 path.unlink()
     for name in fresh:

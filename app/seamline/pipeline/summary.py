@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from seamline.pipeline.account import Account
 from seamline.pipeline.job import Job
 from seamline.pipeline.parts import Part
+from seamline.report.wording import percent
 from seamline.schema.report import REMEDIES, Fallback, Summary
 
 # With less than half of the work accelerated, no engine can make the model twice as fast.
@@ -61,8 +62,8 @@ def _verdict(job: Job, engines: int, accelerated: int, share: float, fallbacks: 
         return f"{holders} {verb} the whole model."
     rest = f"{_count(fallbacks, 'node')} {'stays' if fallbacks == 1 else 'stay'} in ONNX Runtime"
     if share < _WORTHWHILE_SHARE:
-        return f"This model is not worth compiling: {holders} {verb} only {_percent(share)} of the work, and {rest}."
-    return f"{holders} {verb} {_percent(share)} of the work; {rest}."
+        return f"This model is not worth compiling: {holders} {verb} only {percent(share)} of the work, and {rest}."
+    return f"{holders} {verb} {percent(share)} of the work; {rest}."
 
 
 def _advice(fallbacks: Sequence[Fallback], total: int, worthwhile: bool) -> tuple[str, ...]:
@@ -77,15 +78,10 @@ def _advice(fallbacks: Sequence[Fallback], total: int, worthwhile: bool) -> tupl
             integer = reason.startswith("unsupported") and any(mark in op_type for mark in _INTEGER_OPS)
             remedy = _FOR_INTEGER_OPS if integer else REMEDIES.get(reason, REMEDIES["vetoed"])
             advice.append(
-                f"{op_type} falls back ({reason}) with {_percent(flops / (total or 1))} of the work. {remedy}"
+                f"{op_type} falls back ({reason}) with {percent(flops / (total or 1))} of the work. {remedy}"
             )
     return tuple(advice)
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _percent(share: float) -> str:
-    """Never rounds a part up to the whole."""
-    return "over 99.9%" if 0.999 < share < 1 else f"{share:.1%}".replace(".0%", "%")
