@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 BATCH = {"batch": [1, 1, 8]}
 TEXT = {**BATCH, "sequence": [2, 64, 128]}
@@ -28,6 +29,28 @@ def fetch(repository, file, path):
     from huggingface_hub import hf_hub_download
 
     shutil.copyfile(hf_hub_download(repository, file), path)
+
+
+def retrain(model, seed):
+    """In place: nudge every large weight, as some more training would."""
+    random = np.random.default_rng(seed)
+    for tensor in model.graph.initializer:
+        weight = onnx.numpy_helper.to_array(tensor)
+        if weight.dtype == np.float32 and weight.size > 1000:
+            factors = 1 + random.random(weight.shape, np.float32) / 1000
+            tensor.CopyFrom(onnx.numpy_helper.from_array(weight * factors, tensor.name))
+
+
+def ten_minilms(path):
+    """Ten differently weighted copies on the same inputs."""
+    CORPUS["minilm"].make(path)
+    whole, original = onnx.load(path), onnx.load(path)
+    for number in range(1, 10):
+        copy = onnx.compose.add_prefix(original, f"{number}/", rename_inputs=False)
+        retrain(copy, number)
+        for field in ("node", "initializer", "output"):
+            getattr(whole.graph, field).extend(getattr(copy.graph, field))
+    onnx.save(whole, path)
 
 
 def piper_samples():
@@ -120,6 +143,7 @@ def export(name, dynamo, path):
 
 CORPUS = {
     "minilm": Entry(partial(fetch, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), MINILM),
+    "minilm-tenfold": Entry(ten_minilms, MINILM),
     "minilm-quantised": Entry(partial(fetch, "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), MINILM),
     "piper": Entry(
         partial(fetch, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),

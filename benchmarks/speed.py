@@ -1,0 +1,206 @@
+"""Seamline beside Polygraphy and beside TensorRT's bare builds, on a running service.
+
+    pip install huggingface_hub torch transformers polygraphy
+    python -m benchmarks.speed [--rounds 3] [PATTERN ...]
+
+Each round has a new service, so its caches are empty. Jobs are timed from submission to report, on a model that
+is already uploaded. Memory is the anonymous resident memory of all processes, sampled. Medians are printed.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import zipfile
+from pathlib import Path
+
+import onnx
+import psutil
+
+from benchmarks.corpus_models import CORPUS, chosen, prepare, retrain
+from seamline.client import Client
+from seamline.isolation.memory import anonymous_bytes
+from seamline.pipeline.builder import LocalBuilder
+from seamline.schema.build import BuildRequest
+from seamline.schema.config import PipelineConfig
+from seamline.schema.manifest import Manifest
+from tests.service import running_service
+
+POLYGRAPHY = [sys.executable, "-c", "import sys; from polygraphy.tools import main; sys.exit(main())"]
+TINY = '<ir_version: 10, opset_import: ["": 18]> m (float[4] x) => (float[4] y) { y = Relu(x) }'
+
+
+@contextlib.contextmanager
+def watched(pid):
+    """Yields a dict that gets the `seconds` of the block, and the `peak` bytes of a process tree."""
+    found, done = {"peak": 0}, threading.Event()
+
+    def sample():
+        while not done.wait(0.1):
+            found["peak"] = max(found["peak"], anonymous_bytes(pid))
+
+    threading.Thread(target=sample, daemon=True).start()
+    start = time.perf_counter()
+    yield found
+    found["seconds"] = time.perf_counter() - start
+    done.set()
+
+
+def settle():
+    """Wait, for at most 20 s, until the service has warmed up again and the disk is quiet."""
+    os.sync()
+    for _ in range(50):
+        if psutil.cpu_percent(0.4) < 15:
+            return
+
+
+def polygraphy(folder, *arguments):
+    """Seconds and peak memory, or None if it refuses the model."""
+    settle()
+    environment = os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": "1"}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen([*POLYGRAPHY, *map(str, arguments)], cwd=folder, env=environment, **quiet)
+    with watched(process.pid) as found:
+        process.wait()
+    return None if process.returncode else found
+
+
+def shape_flags(inputs, dims):
+    for position, end in enumerate(("min", "opt", "max")):
+        sizes = {name: given if isinstance(given, int) else given[position] for name, given in dims.items()}
+        yield f"--trt-{end}-shapes"
+        yield from (f"{each.name}:{json.dumps([sizes.get(d, d) for d in each.shape])}" for each in inputs)
+
+
+def run_job(service, client, request):
+    settle()
+    idle = anonymous_bytes(service.process.pid)
+    with watched(service.process.pid) as found:
+        job = service.http.post("/v1/jobs", json=request).raise_for_status().json()
+        job = service.http.get(f"/v1/jobs/{job['id']}?wait=3600", timeout=3700).json()
+        assert job["state"] == "succeeded", job
+        report = client.report(job["id"])
+    return found | {"growth": max(0, found["peak"] - idle), "report": report, "id": job["id"]}
+
+
+def bare_builds(bundle, folder):
+    """TensorRT alone on the final partitions, one after another in a warm process."""
+    with zipfile.ZipFile(bundle) as archive:
+        archive.extractall(folder)
+    manifest = Manifest.model_validate_json((folder / "manifest.json").read_text())
+    onnx.save(onnx.parser.parse_model(TINY), folder / "tiny.onnx")
+
+    def request(path, profile):
+        return BuildRequest(
+            backend="tensorrt-rtx", onnx=folder / path, engine=folder / "engine", profiles=[profile]
+        )
+
+    requests = [
+        request(p.onnx, {i.name: i.profile for i in p.inputs}) for p in manifest.partitions if p.engine
+    ]
+    before = set(psutil.Process().children())
+    with LocalBuilder(PipelineConfig()) as builder:
+        builder.build([request("tiny.onnx", {})])
+        (child,) = set(psutil.Process().children()) - before
+        settle()
+        with watched(child.pid) as found:
+            assert not any(builder.build([each])[0].fault for each in requests)
+    return found
+
+
+def measure(name, corpus, folder):
+    model, samples = prepare(name, corpus)
+    dims, row = CORPUS[name].dims, {}
+    with running_service(folder / "service") as service, Client(service.url) as client:
+        onnx.save(onnx.parser.parse_model(TINY), folder / "tiny.onnx")
+        run_job(service, client, {"model_id": client.upload_model(folder / "tiny.onnx").id})
+        uploaded = client.upload_model(model)
+        request = {"model_id": uploaded.id, "dims": dims}
+        if samples:
+            request["dataset_id"] = client.upload_dataset(samples).id
+        flags = shape_flags(
+            run_job(service, client, request | {"kind": "plan", "cache": False})["report"].model.inputs, dims
+        )
+        theirs = polygraphy(folder, "convert", model.absolute(), "-o", "model.engine", *flags)
+        first = run_job(service, client, request)
+        row |= {"polygraphy": theirs and theirs["seconds"]}
+        row |= {"first": first["seconds"], "growth": first["growth"], "stages": first["report"].timings}
+        row["weights"] = first["report"].summary.weight_bytes
+        row["repeat"] = run_job(service, client, request)["seconds"]
+        capability = polygraphy(folder, "inspect", "capability", model.absolute())
+        row["capability"] = capability and capability["seconds"]
+        row["plan"] = run_job(service, client, request | {"kind": "plan"})["seconds"]
+        if first["report"].repairs:
+            retrain(proto := onnx.load(model), 1)
+            onnx.save(proto, folder / "retrained.onnx")
+            request["model_id"] = client.upload_model(folder / "retrained.onnx").id
+            row["retrained"] = run_job(service, client, request)["seconds"]
+        (bundle,) = client.download(first["id"], folder, ["bundle.zip"])
+    bare = bare_builds(bundle, folder / "bundle")
+    return row | {"bare": bare["seconds"], "bare_peak": bare["peak"]}
+
+
+def line(name, rounds):
+    def median(key):
+        values = [row[key] for row in rounds if row.get(key) is not None]
+        return statistics.median(values) if values else None
+
+    def seconds(key, otherwise="refused"):
+        return otherwise if median(key) is None else f"{median(key):.2f}"
+
+    def ratio(key, base):
+        return f"{median(key) / median(base):.2f}" if median(key) and (median(base) or 0) > 0.01 else "-"
+
+    allowed = median("bare_peak") + 3 * median("weights")
+    stages = ", ".join(
+        f"{stage} {statistics.median(r['stages'][stage] for r in rounds):.1f}"
+        for stage in rounds[0]["stages"]
+    )
+    cells = [
+        *(name, seconds("polygraphy"), seconds("bare"), seconds("first"), ratio("first", "polygraphy")),
+        *(
+            ratio("first", "bare"),
+            ratio("retrained", "bare"),
+            seconds("repeat"),
+            seconds("plan"),
+            seconds("capability"),
+        ),
+        *(f"{median('growth') / 1e6:.0f}", f"{allowed / 1e6:.0f}", stages),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("patterns", nargs="*", help=f"Among {', '.join(CORPUS)}.")
+    parser.add_argument("--folder", type=Path, default=Path(".cache/corpus"))
+    parser.add_argument("--rounds", type=int, default=1)
+    arguments = parser.parse_args()
+    print(
+        "| Model | Polygraphy s | Bare builds s | Seamline s | / Polygraphy | / bare | Retrained / bare | Repeat s "
+        "| Plan s | Polygraphy's capability s | Memory growth MB | Bare peak + 3 x weights MB | Stages s |"
+    )
+    print("|---" * 13 + "|")
+    for name in chosen(arguments.patterns):
+        try:
+            prepare(name, arguments.folder)
+        except Exception as error:
+            print(f"| {name} | not exported: {type(error).__name__} |")
+            continue
+        rounds = []
+        for _ in range(arguments.rounds):
+            with tempfile.TemporaryDirectory() as folder:
+                rounds.append(measure(name, arguments.folder, Path(folder)))
+        print(line(name, rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()
