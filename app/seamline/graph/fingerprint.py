@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -58,7 +58,7 @@ class Fingerprints:
                 numbers[value] = len(numbers)
         yield "outputs", [(refer(value), str(value.shape)) for value in graph.outputs]
 
-    def _tensor(self, tensor: ir.TensorProtocol) -> tuple[int, tuple[int, ...], str]:
+    def _tensor(self, tensor: ir.TensorProtocol) -> tuple[int, Sequence[int], str]:
         if not self._weights and tensor.dtype.is_floating_point():
             return int(tensor.dtype), tensor.shape.numpy(), ""
         known = self._digests.get(id(tensor))

@@ -21,7 +21,7 @@ def type_name(kind: ir.TypeProtocol | ir.DataType | None) -> str:
         return f"sequence<{type_name(kind.elem_type)}>"
     if isinstance(kind, ir.OptionalType):
         return f"optional<{type_name(kind.elem_type)}>"
-    return _NAMES[kind.dtype]
+    return _NAMES[kind.dtype or ir.DataType.UNDEFINED]
 
 
 def is_tensor(value: ir.Value) -> bool:

@@ -70,7 +70,7 @@ def _advice(fallbacks: Sequence[Fallback], total: int, worthwhile: bool) -> tupl
     work: Counter[tuple[str, str]] = Counter()
     for fallback in fallbacks:
         work[fallback.op_type, fallback.reason] += fallback.flops
-    advice = []
+    advice: list[str] = []
     # A region that was only too small is a symptom: name what cut it off.
     causes = [(key, flops) for key, flops in work.most_common() if key[1] not in ("not_worth_it", "constant")]
     for (op_type, reason), flops in (causes or work.most_common())[:_ADVICE_GIVEN]:

@@ -44,7 +44,9 @@ def verify(
             detail = f"ONNX Runtime runs the uploaded model, but not the partition {part.id}: {error.detail}"
             return Verification(outcome="failed", detail=detail, first_divergence=part.id, cases=cases)
     outputs = check.end_to_end(parts_agree=all(each.outcome != "failed" for each in by_part))
-    outcome = max((each.outcome for each in (*by_part, *outputs)), key=SEVERITY.index, default="passed")
+    outcome: Outcome = max(
+        (each.outcome for each in (*by_part, *outputs)), key=SEVERITY.index, default="passed"
+    )
     return Verification(
         outcome=outcome,
         detail=_explain(outcome, [*by_part, *outputs], len(reference.runs)) + ending,
