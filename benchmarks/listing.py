@@ -23,7 +23,8 @@ from tests.service import running_service
 
 MAX_P99_MS = 100
 MAX_GROWTH = 2
-COMMITS = 2000
+# Few enough that a label fills a page from 5,000 jobs on, so that the counts are compared on equal work.
+COMMITS = 100
 SUMMARY = Summary(nodes=637, engines=1, flop_share=1.0, verdict="One engine holds all of the work.")
 
 
