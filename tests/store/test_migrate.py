@@ -52,7 +52,7 @@ def test_a_wrong_address_names_its_setting_and_no_password(tmp_path, setting, va
 
 
 def test_a_database_that_cannot_be_opened_is_an_outage(tmp_path):
-    with pytest.raises(UnavailableError, match="SEAMLINE_DATABASE_URL.*unable to open"):
+    with pytest.raises(UnavailableError, match=r"SEAMLINE_DATABASE_URL.*unable to open"):
         Store.open(ServiceSettings(data_dir=tmp_path, database_url=f"sqlite:///{tmp_path}/no/such.db"))
 
 

@@ -27,7 +27,7 @@ class _Compiler:
 
 
 class Compilers:
-    """A process starts when it is first needed, stays warm between builds, and serves one project."""
+    """A process stays warm between builds, and serves one project. All but the first start when needed."""
 
     def __init__(self, config: PipelineConfig, worker: Worker) -> None:
         # A builder that times kernels needs the GPU to itself.
@@ -35,6 +35,8 @@ class Compilers:
         self._config = config
         self._idle = [_Compiler(LocalBuilder(config)) for _ in range(self._size)]
         self._returned = threading.Condition()
+        if any(backend.makes_engines for backend in worker.backends):
+            self._idle[0].builder.warm()
 
     def width(self, requests: Sequence[BuildRequest]) -> int:
         """How many of these are worth building at once.
@@ -80,7 +82,8 @@ class Compilers:
         compiler = next((c for c in reversed(self._idle) if c.project == project), self._idle[0])
         self._idle.remove(compiler)
         if compiler.project != project:
-            compiler.builder.close()
-            compiler = _Compiler(LocalBuilder(self._config), project)
+            if compiler.project is not None:
+                compiler.builder.close()
+            compiler.project = project
             compiler.builder.warm()
         return compiler

@@ -8,12 +8,13 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
 from seamline.errors import DamagedFileError, NotFoundError
 from seamline.store.database import Database, Now
-from seamline.store.objects import Objects, translated
+from seamline.store.objects import Objects
 from seamline.store.tables import blobs
 
 PREFIX = "projects"
@@ -70,24 +71,17 @@ class Blobs:
 
     def stream(self, project: str, sha256: str, start: int = 0, end: int | None = None) -> Iterator[bytes]:
         """The bytes from `start` up to, not including, `end`, about a MiB at a time."""
-        with self._database.read() as connection:
-            row = connection.execute(sa.select(blobs).where(_is(project, sha256))).first()
-        if row is None:
-            raise NotFoundError("The file is no longer stored.")
+        row = self._row(project, sha256)
         return self._objects.stream(row.location, start, end if end is None else min(end, row.size))
 
     def read(self, project: str, sha256: str) -> bytes:
         return b"".join(self.stream(project, sha256))
 
     def fetch(self, project: str, sha256: str, into: Path) -> None:
-        """Copy a blob to a file, and check it on the way."""
-        digest = hashlib.sha256()
+        """Copy a blob to a file, and check it."""
         try:
-            with translated(), into.open("wb") as file:
-                for chunk in self.stream(project, sha256):
-                    digest.update(chunk)
-                    file.write(chunk)
-            if digest.hexdigest() != sha256:
+            self._objects.get(self._row(project, sha256).location, into)
+            if file_sha256(into) != sha256:
                 raise DamagedFileError(
                     f"The stored file {sha256[:12]} is damaged. If it is a model or dataset, upload it again."
                 )
@@ -98,6 +92,13 @@ class Blobs:
                 with self._database.write() as connection:
                     connection.execute(blobs.update().where(_is(project, sha256)).values(damaged=True))
             raise
+
+    def _row(self, project: str, sha256: str) -> sa.Row[Any]:
+        with self._database.read() as connection:
+            row = connection.execute(sa.select(blobs).where(_is(project, sha256))).first()
+        if row is None:
+            raise NotFoundError("The file is no longer stored.")
+        return row
 
 
 def _is(project: str, sha256: str) -> sa.ColumnElement[bool]:

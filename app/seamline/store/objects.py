@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import shutil
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -63,6 +64,15 @@ class Objects:
                     "If it is a model or dataset, upload it again."
                 ) from None
         return _chunks(result)
+
+    def get(self, location: str, into: Path) -> None:
+        with translated():
+            if self.folder is not None and (self.folder / location).is_file():
+                # The kernel copies several times faster than a stream through Python.
+                shutil.copyfile(self.folder / location, into)
+                return
+            with into.open("wb") as file:
+                file.writelines(self.stream(location))
 
     def delete(self, location: str) -> None:
         with translated(), contextlib.suppress(FileNotFoundError):
