@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from seamline.errors import InvalidOptionsError
+from seamline.graph.edges import name_of
 from seamline.graph.names import Names
 from seamline.graph.types import DTYPES, type_name
 from seamline.schema.tensor import Tensor
@@ -41,7 +42,8 @@ def _retype(model: ir.Model, value: ir.Value, dtype: ir.DataType) -> None:
     graph = model.graph
     if value.is_graph_output():
         raise InvalidOptionsError(f"override_inputs: '{value.name}' is also an output, so its type is fixed.")
-    taken = (item.name or "" for node in graph.all_nodes() for item in (node, *node.outputs))
+    taken = [name_of(node) for node in graph.all_nodes()]
+    taken += [name_of(output) for node in graph.all_nodes() for output in node.outputs]
     name = Names((*taken, *graph.initializers)).claim(f"{value.name}_as_{type_name(value.type)}")
     cast = ir.node("Cast", [None], {"to": int(value.dtype or 0)}, name=name)
     cast.outputs[0].name, cast.outputs[0].type = name, value.type

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from seamline.graph.analysis import Analysis
 from seamline.graph.cost import Costs
+from seamline.graph.edges import name_of
 from seamline.partition.grouping import Grouper, Grouping
 from seamline.partition.plan import Group, Plan
 from seamline.partition.search import REMAINDER as REMAINDER_KIND
@@ -99,9 +100,7 @@ class Planner:
             if review.veto is not None:
                 struck |= dict.fromkeys(group.own_nodes or group.nodes, review.veto)
             elif review.refused:
-                struck |= {
-                    node: review.refused[node.name] for node in group.nodes if node.name in review.refused
-                }
+                struck |= {node: why for node in group.nodes if (why := review.refused.get(name_of(node)))}
         return struck
 
     def _unprofitable(self, grouping: Grouping, *, lenient: bool) -> dict[ir.Node, Refusal]:

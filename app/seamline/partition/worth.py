@@ -37,5 +37,5 @@ class Worth:
         flops = sum(self._costs.flops[node] for node in nodes)
         if flops >= crossing * _FLOPS_PER_BYTE + self._launch:
             return None
-        detail = f"{region} does {flops:,} FLOPs, too few to pay for a launch and {crossing:,} bytes across its boundary."
-        return Refusal("not_worth_it", detail)
+        price = f"a launch and {crossing:,} bytes across its boundary"
+        return Refusal("not_worth_it", f"{region} does {flops:,} FLOPs, too few to pay for {price}.")

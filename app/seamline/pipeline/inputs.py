@@ -203,7 +203,8 @@ def _complete(axes: Mapping[str, Axes], spans: dict[str, Span]) -> dict[str, Spa
     listed = ", ".join(f"'{symbol}'" for symbol in missing)
     raise MissingRangeError(
         f"No range is given for the dynamic dimension{'s' if len(missing) > 1 else ''} {listed} "
-        f"(of {', '.join(users)}). Send samples, or ranges like {json.dumps(by_dims)} or {json.dumps(by_shape)}."
+        f"(of {', '.join(users)}). Send samples, or ranges like {json.dumps(by_dims)} "
+        f"or {json.dumps(by_shape)}."
     )
 
 
@@ -238,7 +239,8 @@ def _check_samples_in_range(
             name = next(name for name, dims in axes.items() if symbol in dims)
             raise InvalidDatasetError(
                 f"In the sample '{sample}', '{name}' has the shape {list(own[name])}, so '{symbol}' is "
-                f"{sizes[symbol]}, outside its range {_text(profiles[0][symbol])}. Widen the range or drop the sample."
+                f"{sizes[symbol]}, outside its range {_text(profiles[0][symbol])}. "
+                "Widen the range or drop the sample."
             )
 
 

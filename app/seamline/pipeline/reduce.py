@@ -74,6 +74,7 @@ def _lower(part: Part, truths: Sequence[Tensors], share: float, forge: Forge) ->
         if not failures:
             return lowered
     job.journal.note(
-        f"{part.id} stays in FP32: it does not build in {job.options.precision.upper()}. {failures[0].result.error[:300]}"
+        f"{part.id} stays in FP32: it does not build in {job.options.precision.upper()}. "
+        f"{failures[0].result.error[:300]}"
     )
     return part

@@ -133,8 +133,9 @@ class Study:
         for node in self.model.graph:
             if node in conflicts:
                 raise InvalidOptionsError(
-                    f"override_inputs: the {node.op_type} node '{uploaded_name(node)}' is written for the declared "
-                    f"shapes: {conflicts[node]}. Export the model again with the shapes that you need."
+                    f"override_inputs: the {node.op_type} node '{uploaded_name(node)}' is written for "
+                    f"the declared shapes: {conflicts[node]}. "
+                    "Export the model again with the shapes that you need."
                 )
 
     def _lost_elements(self, reshape: ir.Node) -> str | None:

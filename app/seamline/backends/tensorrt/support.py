@@ -202,7 +202,7 @@ def _unsupported(error: ParseError) -> Refusal:
 def _retyped(group: Region, parsed: Parsed, allow_narrowing: bool) -> dict[str, Refusal]:
     """The nodes at tensors whose type the engine would silently change."""
     engine = {tensor.name: tensor.dtype for tensor in (*parsed.inputs, *parsed.outputs)}
-    refused = {}
+    refused: dict[str, Refusal] = {}
     for value in (*group.inputs, *group.outputs):
         given, taken = type_name(value.type), engine.get(name_of(value), "unknown")
         if "unknown" in (given, taken) or given == taken or (allow_narrowing and given == "float64"):

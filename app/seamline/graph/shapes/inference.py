@@ -64,7 +64,7 @@ class Inference:
         for value in graph.initializers.values():
             if value.const_value is not None:
                 value.type = value.type or ir.TensorType(value.const_value.dtype)
-                self._set_dims(value, value.const_value.shape.numpy())
+                self._set_dims(value, tuple(value.const_value.shape.numpy()))
                 self.levels[value] = Level.CONSTANT
         for node in graph:
             self._visit(node)

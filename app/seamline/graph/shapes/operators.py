@@ -17,7 +17,7 @@ from seamline.graph.shapes.rules import RULES, Fresh, Sketch
 from seamline.graph.shapes.symbols import Symbols
 
 
-class _Context(ShapeInferenceContext):
+class _Context(ShapeInferenceContext):  # type: ignore[misc]
     """The library's context, without its tracking of contents, which `contents.py` replaces."""
 
     def set_symbolic_value(self, value: ir.Value, data: list[int | ir.SymbolicDim]) -> None:

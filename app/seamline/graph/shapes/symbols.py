@@ -237,7 +237,7 @@ def _compare(a: Number, b: Number) -> int:
 
 def _power(base: Number, exponent: Number) -> Number:
     if exponent >= 0:
-        return base ** int(exponent)  # type: ignore[no-any-return]
+        return base ** int(exponent)
     return Fraction(base) ** int(exponent) if base else 0
 
 
