@@ -10,14 +10,10 @@ from dataclasses import dataclass
 import psutil
 
 from seamline.errors import JobCancelledError
-from seamline.pipeline.builder import LocalBuilder
+from seamline.pipeline.builder import MOST_AT_ONCE, LocalBuilder, worth_building_at_once
 from seamline.schema.build import BuildRequest, BuildResult
-from seamline.schema.config import GIB, PipelineConfig
+from seamline.schema.config import PipelineConfig
 from seamline.schema.job import Worker
-
-_MOST_AT_ONCE = 4
-_WORTH_A_PROCESS_BYTES = 2**23
-_MEMORY_PER_WEIGHT_BYTE = 8
 
 
 @dataclass
@@ -31,7 +27,7 @@ class Compilers:
 
     def __init__(self, config: PipelineConfig, worker: Worker) -> None:
         # A builder that times kernels needs the GPU to itself.
-        self._size = max(worker.slots, 1 if worker.device else min(psutil.cpu_count() or 1, _MOST_AT_ONCE))
+        self._size = max(worker.slots, 1 if worker.device else min(psutil.cpu_count() or 1, MOST_AT_ONCE))
         self._config = config
         self._idle = [_Compiler(LocalBuilder(config)) for _ in range(self._size)]
         self._returned = threading.Condition()
@@ -43,9 +39,7 @@ class Compilers:
 
         It asks no backend: loading a plugin here would hold the GIL, and with it the heartbeat.
         """
-        sizes = [sum(path.stat().st_size for path in (r.onnx, r.weights) if path) for r in requests]
-        room = psutil.virtual_memory().available // (_MEMORY_PER_WEIGHT_BYTE * max(sizes, default=0) + GIB)
-        return max(1, min(self._size, room, sum(size >= _WORTH_A_PROCESS_BYTES for size in sizes)))
+        return min(self._size, worth_building_at_once(requests))
 
     def prepare(self, project: str) -> None:
         """Have a process start up for this project, while its job is still reading the model."""

@@ -18,6 +18,7 @@ from seamline.jobs.site import Site
 from seamline.jobs.survey import survey
 from seamline.jobs.workflows import Workflows
 from seamline.jobs.workspace import Workspace
+from seamline.report.html import load_templates
 from seamline.store import Store
 from seamline.store.queue import Lease
 from seamline.store.signals import WORK
@@ -52,6 +53,7 @@ class Worker:
             self._runners = undo.enter_context(
                 contextlib.closing(Runners(config, self._settings.worker_slots))
             )
+            load_templates()
             advert = survey(self._settings)
             workspace = undo.enter_context(contextlib.closing(Workspace(store, advert.id)))
             compilers = undo.enter_context(contextlib.closing(Compilers(config, advert)))

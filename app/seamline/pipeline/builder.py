@@ -16,7 +16,7 @@ from seamline.backends import registry
 from seamline.errors import BuildError, CrashError, MemoryLimitError, SeamlineError, TimeLimitError
 from seamline.isolation import Child
 from seamline.schema.build import BuildRequest, BuildResult, Fault
-from seamline.schema.config import PipelineConfig
+from seamline.schema.config import GIB, PipelineConfig
 
 _FAULTS: dict[type[SeamlineError], Fault] = {
     BuildError: "error",
@@ -24,16 +24,24 @@ _FAULTS: dict[type[SeamlineError], Fault] = {
     TimeLimitError: "timeout",
     MemoryLimitError: "memory",
 }
-_MOST_AT_ONCE = 4
+MOST_AT_ONCE = 4
 # A smaller partition builds in less time than another process takes to start.
 _WORTH_A_PROCESS_BYTES = 2**23
 _MEMORY_PER_WEIGHT_BYTE = 8
 
 
+def worth_building_at_once(requests: Sequence[BuildRequest]) -> int:
+    """As many as are large, within the cores and the memory that there are."""
+    sizes = [sum(path.stat().st_size for path in (r.onnx, r.weights) if path) for r in requests]
+    room = psutil.virtual_memory().available // (_MEMORY_PER_WEIGHT_BYTE * max(sizes, default=0) + GIB)
+    large = sum(size >= _WORTH_A_PROCESS_BYTES for size in sizes)
+    return max(1, min(large, room, psutil.cpu_count() or 1, MOST_AT_ONCE))
+
+
 class LocalBuilder:
     def __init__(self, config: PipelineConfig) -> None:
         self._config = config
-        self._children = [Child("The builder", config.memory_bytes) for _ in range(_MOST_AT_ONCE)]
+        self._children = [Child("The builder", config.memory_bytes) for _ in range(MOST_AT_ONCE)]
 
     def __enter__(self) -> Self:
         return self
@@ -56,7 +64,9 @@ class LocalBuilder:
     def build(
         self, requests: Sequence[BuildRequest], cancel: threading.Event | None = None
     ) -> list[BuildResult]:
-        width = self._width(requests)
+        # A builder that times kernels needs the GPU to itself.
+        alone = len(requests) < 2 or any(registry.find(request.backend).needs_gpu for request in requests)
+        width = 1 if alone else worth_building_at_once(requests)
         if width == 1:
             return [self._build(self.child, request, cancel) for request in requests]
         idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
@@ -72,15 +82,6 @@ class LocalBuilder:
 
         with ThreadPoolExecutor(width) as pool:
             return list(pool.map(build, requests))
-
-    def _width(self, requests: Sequence[BuildRequest]) -> int:
-        # A builder that times kernels needs the GPU to itself.
-        if len(requests) < 2 or any(registry.find(request.backend).needs_gpu for request in requests):
-            return 1
-        sizes = [sum(path.stat().st_size for path in (r.onnx, r.weights) if path) for r in requests]
-        room = psutil.virtual_memory().available // (_MEMORY_PER_WEIGHT_BYTE * max(sizes) + 2**30)
-        large = sum(size >= _WORTH_A_PROCESS_BYTES for size in sizes)
-        return max(1, min(large, room, psutil.cpu_count() or 1, _MOST_AT_ONCE))
 
     def _build(self, child: Child, request: BuildRequest, cancel: threading.Event | None) -> BuildResult:
         start = time.monotonic()

@@ -125,7 +125,9 @@ def _local_builder(config: PipelineConfig) -> Any:
 
 def _warm(config: PipelineConfig) -> None:
     _local_builder(config).warm()
-    import seamline.pipeline.stages  # noqa: F401 (the import is the warm-up)
+    from seamline.pipeline.warm import warm
+
+    warm()
 
 
 def _run(task: Task, shared_builder: bool, shared_cache: bool) -> Report:

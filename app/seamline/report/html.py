@@ -22,6 +22,12 @@ _LONGEST_TEXT = 2000
 _SOURCES = ("observed", "declared", "derived")
 
 
+def load_templates() -> None:
+    """Compiling them takes longer than a repeated job does, so a process can do it ahead of time."""
+    for name in _templates().list_templates():
+        _templates().get_template(name)
+
+
 def render_html(report: Report) -> str:
     return (
         _templates()
