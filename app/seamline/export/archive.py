@@ -6,18 +6,18 @@ import hashlib
 import shutil
 import stat
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 _CHUNK_BYTES = 2**20
 _UNIX = 3
 
 
-def write_archive(path: Path, members: Mapping[str, Path | bytes]) -> None:
+def write_archive(path: Path, members: Iterable[tuple[str, Path | bytes]]) -> None:
     """Members are stored, not deflated: weights barely shrink, and a reader can seek in them."""
     try:
         with zipfile.ZipFile(path, "w") as archive:
-            for name, content in members.items():
+            for name, content in members:
                 _add(archive, name, content)
     except BaseException:
         path.unlink(missing_ok=True)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from seamline.errors import SeamlineError
@@ -20,9 +21,16 @@ def write_bundle(path: Path, manifest: Manifest, files: Mapping[str, Path]) -> M
 
 
 def write_with_manifest(path: Path, manifest: Manifest, files: Mapping[str, Path | bytes]) -> Manifest:
+    """The manifest comes last, so that its hashes can be computed while the files are written."""
     ordered = dict(sorted(files.items()))
-    manifest = manifest.model_copy(
-        update={"files": {name: sha256_of(file) for name, file in ordered.items()}}
-    )
-    write_archive(path, {"manifest.json": manifest.model_dump_json(indent=2).encode(), **ordered})
+    with ThreadPoolExecutor(1) as beside:
+        hashes = beside.map(sha256_of, ordered.values())
+
+        def members() -> Iterator[tuple[str, Path | bytes]]:
+            nonlocal manifest
+            yield from ordered.items()
+            manifest = manifest.model_copy(update={"files": dict(zip(ordered, hashes, strict=True))})
+            yield "manifest.json", manifest.model_dump_json(indent=2).encode()
+
+        write_archive(path, members())
     return manifest

@@ -124,6 +124,7 @@ class Attempt:
             output=output,
             workspace=folder / "work",
             model_name=job.model_name,
+            source_sha256=job.model_id,
             baseline=self._patiently(store.jobs.report, project, baseline_id) if baseline_id else None,
             config=store.settings.pipeline_config(),
         )

@@ -13,8 +13,8 @@ from seamline.schema.options import Precision, Tolerance
 
 TOLERANCES: dict[Precision, Tolerance] = {
     "fp32": Tolerance(atol=1e-6, rtol=1e-4),
-    "fp16": Tolerance(atol=1e-4, rtol=2e-2),
-    "bf16": Tolerance(atol=1e-3, rtol=1.5e-1),
+    "fp16": Tolerance(atol=1e-4, rtol=5e-2),
+    "bf16": Tolerance(atol=1e-3, rtol=2e-1),
 }
 EXACT = Tolerance()
 

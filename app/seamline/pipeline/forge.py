@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,8 +55,13 @@ class Forge:
         device = find_device() if any(backend.needs_gpu for backend in self._job.backends.values()) else None
         return [device.name if device else "", *map(sha256_of, self._job.task.config.tensorrt_plugins)]
 
-    def build(self, parts: Sequence[Part]) -> tuple[list[Part], list[Failure]]:
-        """The parts with their engines, and the first failure of each part that has none."""
+    def build(
+        self, parts: Sequence[Part], meanwhile: Callable[[], None] | None = None
+    ) -> tuple[list[Part], list[Failure]]:
+        """The parts with their engines, and the first failure of each part that has none.
+
+        `meanwhile` starts other work, at the point where this process has only to wait.
+        """
         wanted = [(part, target) for part in parts if part.needs_engine for target in self.targets]
         keys = {(p, t): self._key(p.group.executor, p.given, p.profiles, t) for p, t in wanted}
         requests = {}
@@ -71,6 +76,9 @@ class Forge:
                 requests[key] = self._request(part.group.executor, onnx, weights, part.profiles, target, key)
         if requests:
             self._job.journal.say(f"Building {len(requests)} engine{'s' * (len(requests) > 1)}")
+        if meanwhile is not None:
+            meanwhile()
+        if requests:
             self._run(self._shared, requests)
         failures = {
             part: Failure(part, target, self._results[key])

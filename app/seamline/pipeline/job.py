@@ -81,7 +81,7 @@ def open_job(task: Task, child: Child, journal: Journal) -> tuple[Job, ir.Model]
         sessions=Sessions(scratch, config),
         child=child,
         source=uploaded,
-        source_sha256=_sha256(task.model),
+        source_sha256=task.source_sha256 or _sha256(task.model),
         inspection=inspection,
         space=space,
         samples=samples.samples if samples else (),

@@ -22,6 +22,7 @@ class Task(Frozen):
     output: Path = Field(description="An empty folder. Each file written directly into it is an artifact.")
     workspace: Path = Field(description="An empty folder for intermediate files. The caller removes it.")
     model_name: str = ""
+    source_sha256: str | None = Field(None, description="Of `model`, where the caller knows it.")
     neighbours: bool = Field(False, description="Weights may lie beside the model. Never for an upload.")
     baseline: Report | None = Field(None, description="What `gates.no_regression_against` names.")
     config: PipelineConfig = PipelineConfig()
@@ -37,4 +38,5 @@ class Cache(Protocol):
 
     def get(self, key: str, into: Path) -> bool: ...
 
-    def put(self, key: str, source: Path) -> None: ...
+    def put(self, key: str, source: Path) -> None:
+        """The cache may link `source`, so it is never written to again."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,8 +57,10 @@ class ProvingForge(Forge):
         verdict = self._verdicts.get(part.engines[self.rig.target], _Verdict())
         return [each.model_copy(update={"partition": part.id}) for each in verdict.comparisons]
 
-    def build(self, parts: Sequence[Part]) -> tuple[list[Part], list[Failure]]:
-        done, failures = super().build(parts)
+    def build(
+        self, parts: Sequence[Part], meanwhile: Callable[[], None] | None = None
+    ) -> tuple[list[Part], list[Failure]]:
+        done, failures = super().build(parts, meanwhile)
         self._suspect = None
         for part in done:
             if part.engines and part.group.executor in EDITIONS:

@@ -6,6 +6,7 @@ all the neighbours that nothing keeps apart.
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,8 +45,7 @@ def heal(layout: Layout, forge: Forge, verifier: Verifier) -> Healed:
     seen: set[tuple[object, ...]] = set()
     while True:
         parts = make_parts(require_full(layout))
-        verifier.begin(parts)
-        parts, failures = forge.build(parts)
+        parts, failures = forge.build(parts, functools.partial(verifier.begin, parts))
         if not failures:
             if seen:
                 memory.keep(lessons)
