@@ -17,9 +17,9 @@ def cut(tmp_path_factory):
 
 def test_the_manifest_hashes_every_other_file(cut):
     with zipfile.ZipFile(cut.path) as archive:
-        first, *rest = archive.namelist()
+        *rest, last = archive.namelist()
         hashes = {name: hashlib.sha256(archive.read(name)).hexdigest() for name in rest}
-        assert json.loads(archive.read(first))["files"] == hashes == cut.manifest.files
+        assert json.loads(archive.read(last))["files"] == hashes == cut.manifest.files
         assert {entry.compress_type for entry in archive.infolist()} == {zipfile.ZIP_STORED}
     assert hashes.keys() == cut.files.keys()
 

@@ -32,7 +32,7 @@ def write(path: Path, manifest: Manifest, files: Mapping[str, Path]) -> None:
         for step in repository.steps:
             found = _model_files(step, files, Path(scratch) / step.name)
             members |= {f"{step.name}/1/{name}": file for name, file in found.items()}
-        write_archive(path, dict(sorted(members.items())))
+        write_archive(path, sorted(members.items()))
 
 
 def _as_onnxruntime_sees(partition: Partition, files: Mapping[str, Path]) -> Partition:

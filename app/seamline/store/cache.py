@@ -25,7 +25,8 @@ class Cache:
         return sha256 is not None
 
     def put(self, project: str, key: str, source: Path) -> None:
-        entry = {**vars(self._blobs.put(project, source)), "used_at": Now()}
+        """Nobody may write to `source` again; a damaged entry shows when it is read."""
+        entry = {**vars(self._blobs.put(project, source, final=True)), "used_at": Now()}
         insert = self._database.insert(cache_entries).values(project=project, key=key, **entry)
         with self._database.write() as connection:
             connection.execute(insert.on_conflict_do_update(index_elements=["project", "key"], set_=entry))
