@@ -6,7 +6,7 @@ from seamline.api.access import Access
 from seamline.api.settings import ApiSettings
 from seamline.errors import InputError
 from seamline.store import Store
-from tests.api.project import problem
+from tests.api.project import Project, problem
 from tests.service import running_service
 
 
@@ -63,6 +63,16 @@ def test_the_first_key_locks_it_and_revoking_the_last_does_not_open_it(tmp_path)
         problem(service.http.get("/v1/jobs"), 401, "unauthenticated")
         store.keys.revoke(key)
         assert Access(ApiSettings(), store.keys).locked
+
+
+def test_the_api_alone_fails_a_job_that_no_worker_comes_for(tmp_path):
+    settings = {"workers": 0, "no_worker_seconds": 0.1, "worker_timeout_seconds": 1}
+    with running_service(tmp_path, **settings) as service, service.open_store() as store:
+        project = Project(service, store, "vision", tmp_path)
+        job = project.http.get(f"/v1/jobs/{project.submit()}?wait=120").json()
+        project.close()
+        assert (job["state"], job["error"]["code"]) == ("failed", "no_worker")
+        assert service.stop() == 0
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "build.example.com"])

@@ -17,6 +17,7 @@ from seamline.api.app import create_app
 from seamline.api.service import Service
 from seamline.api.settings import ApiSettings
 from seamline.errors import InputError
+from seamline.jobs.overseer import Overseer
 from seamline.store import Store
 
 logger = logging.getLogger("seamline")
@@ -38,6 +39,8 @@ def serve(settings: ApiSettings) -> None:
         listener = stack.enter_context(_listen(settings.host, settings.port))
         process.serve_metrics(settings, service.metrics.registry)
         begin_drain = stack.enter_context(process.running_worker(store)) if slots else lambda: None
+        if not slots:
+            stack.enter_context(Overseer(store))
         server = _Server(service, begin_drain)
         # What start-up made lives for ever. Scanning it in each full collection would stall requests.
         gc.freeze()
