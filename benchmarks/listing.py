@@ -39,14 +39,13 @@ def store_jobs(project, numbers):
     for start in range(0, len(numbers), 1000):
         jobs, labels = [], []
         for number in numbers[start : start + 1000]:
-            id, commit = job_id(number), str(number % COMMITS)
+            id, named = job_id(number), {"commit": str(number % COMMITS), "branch": "main"}
             own = {"id": id, "state": "succeeded" if number % 50 else "failed"}
-            jobs.append(
-                sample
-                | own
-                | {"labels": json.dumps({"commit": commit}), "summary": SUMMARY.model_dump_json()}
-            )
-            labels.append({"job_id": id, "project": project.name, "name": "commit", "value": commit})
+            jobs.append(sample | own | {"labels": json.dumps(named), "summary": SUMMARY.model_dump_json()})
+            labels += [
+                {"job_id": id, "project": project.name, "name": name, "value": value}
+                for name, value in named.items()
+            ]
         with project.store.database.write() as connection:
             connection.execute(tables.jobs.insert(), jobs)
             connection.execute(tables.job_labels.insert(), labels)
@@ -60,7 +59,9 @@ def next_request(rng, jobs):
     some_job = job_id(rng.randrange(jobs))
     if rng.random() < 0.5:
         return "read", f"/v1/jobs/{some_job}"
-    query = rng.choice(["", f"cursor={some_job}", "state=failed", f"label=commit={rng.randrange(COMMITS)}"])
+    commit = f"label=commit={rng.randrange(COMMITS)}"
+    # The last pairs a label that all jobs have with a state that none has.
+    query = rng.choice(["", f"cursor={some_job}", "state=failed", commit, "label=branch=main&state=running"])
     return "list", f"/v1/jobs?{query}"
 
 
@@ -98,7 +99,7 @@ def main():
     parser.add_argument("--jobs", type=int, nargs="+", default=[10_000, 100_000], help="Each count in turn.")
     parser.add_argument("--clients", type=int, default=50)
     parser.add_argument("--interval", type=float, default=0.5, help="A client's mean pause, in seconds.")
-    parser.add_argument("--seconds", type=float, default=30, help="For each count.")
+    parser.add_argument("--seconds", type=float, default=60, help="For each count.")
     arguments = parser.parse_args()
     p99s = {"read": [], "list": []}
     with (
@@ -109,17 +110,15 @@ def main():
         project, stored = Project(service, store, "benchmark", Path(name)), 0
         for path in (f"/v1/jobs/{project.finished_job()}", "/v1/jobs"):
             project.http.get(path).raise_for_status()
-        print("| Jobs | Call | Requests a second | p50 | p99 |\n|---|---|---|---|---|")
+        print("| Jobs | Call | Requests | p50 | p99 |\n|---|---|---|---|---|")
         for jobs in sorted(arguments.jobs):
             store_jobs(project, range(stored, jobs))
             stored = jobs
             for kind, waits in asyncio.run(measure(project, jobs, arguments)).items():
                 cuts = statistics.quantiles(waits, n=100, method="inclusive")
                 p99s[kind].append(cuts[98])
-                rate = len(waits) / arguments.seconds
-                print(
-                    f"| {jobs:,} | {kind} | {rate:.0f} | {cuts[49]:.1f} ms | {cuts[98]:.1f} ms |", flush=True
-                )
+                times = f"{cuts[49]:.1f} ms | {cuts[98]:.1f} ms"
+                print(f"| {jobs:,} | {kind} | {len(waits):,} | {times} |", flush=True)
     if any(p99[-1] >= MAX_P99_MS or p99[-1] > MAX_GROWTH * p99[0] for p99 in p99s.values()):
         sys.exit(f"A p99 is {MAX_P99_MS} ms or more, or over {MAX_GROWTH} times that with the fewest jobs.")
 

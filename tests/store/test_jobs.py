@@ -72,6 +72,9 @@ def test_pages_follow_every_filter_and_ignore_later_jobs(store):
         ({"state": "cancelled"}, [6]),
         ({"labels": {"a": "0"}, "state": "queued"}, [0, 3, 9, 12]),
         ({"labels": {"a": "0", "b": "0"}, "model_id": model}, [0, 12]),
+        ({"labels": {"a": "0"}, "state": "cancelled", "kind": "plan"}, [6]),
+        ({"labels": {"a": "1"}, "state": "cancelled"}, []),
+        ({"kind": "compile", "state": "cancelled"}, []),
         ({"model_id": "other"}, []),
     ]
     for filters, expected in cases:
@@ -171,3 +174,17 @@ def test_a_webhook_needs_a_secret_which_is_never_shown(open_store):
         submit(store, webhook="https://ci.example.com")
     job = submit(store, webhook={"url": "https://ci.example.com", "secret": SECRET})
     assert SECRET not in job.model_dump_json() + store.jobs.delivery(PROJECT, job.id).model_dump_json()
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [
+        {"labels": {"a": "0"}, "state": "queued"},
+        {"labels": {"a": "0", "b": "0"}},
+        {"kind": "compile", "state": "queued"},
+    ],
+)
+def test_no_pair_of_filters_finds_another_projects_job(store, filters):
+    job = submit(store, labels={"a": 0, "b": 0})
+    assert store.jobs.list(PROJECT, **filters).items == (job,)
+    assert store.jobs.list("speech", **filters).items == ()

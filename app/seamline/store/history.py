@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
+from pydantic_core import to_json
 
 from seamline.schema.job import Job, State
-from seamline.schema.report import Failure, Summary
-from seamline.store.database import Now, moment
+from seamline.schema.report import Failure
+from seamline.store.database import Now
 from seamline.store.metrics import Counter, Metrics
 from seamline.store.signals import WORK, Signals
 from seamline.store.tables import builds, job_blobs, job_events, jobs, webhook_deliveries
@@ -18,6 +18,7 @@ from seamline.store.tables import builds, job_blobs, job_events, jobs, webhook_d
 ACTIVE = jobs.c.state.in_(("queued", "running"))
 
 _MAX_MESSAGE = 4000
+_COLUMNS = [str(column.name) for column in jobs.c]
 
 
 class History:
@@ -76,17 +77,15 @@ class History:
 
 
 def read_job(row: sa.Row[Any]) -> Job:
-    columns = row._asdict()
-    times = {
-        name: columns[name] and moment(columns[name]) for name in ("created_at", "started_at", "ended_at")
-    }
-    return Job.model_validate(
-        {
-            **columns,
-            **times,
-            "options": json.loads(row.options),
-            "labels": json.loads(row.labels),
-            "summary": row.summary and Summary.model_validate_json(row.summary),
-            "error": row.error_code and Failure(code=row.error_code, detail=row.error_detail),
-        }
+    """From a row that begins with a job's columns. One pass in Rust parses and validates its documents."""
+    columns = dict(zip(_COLUMNS, row, strict=False))
+    options, labels, summary = columns.pop("options"), columns.pop("labels"), columns.pop("summary")
+    for name in ("created_at", "started_at", "ended_at"):
+        if seconds := columns[name]:
+            columns[name] = round(seconds * 1000) / 1000
+    if code := columns["error_code"]:
+        columns["error"] = {"code": code, "detail": columns["error_detail"]}
+    rest = to_json(columns).decode().removeprefix("{")
+    return Job.model_validate_json(
+        f'{{"options":{options},"labels":{labels},"summary":{summary or "null"},{rest}'
     )

@@ -57,16 +57,15 @@ class Jobs:
         cursor: str | None = None,
     ) -> Page[Job]:
         """Newest first. A job must pass every filter."""
-        given = {"project": project, "state": state, "kind": kind, "model_id": model_id}
-        query = sa.select(jobs).where(*(jobs.c[name] == v for name, v in given.items() if v is not None))
-        order: sa.ColumnElement[str] = jobs.c.id
-        if labels:
-            # A page walks the index of the rarest label, so it costs the same however many jobs there are.
-            rarest, *others = self._by_rarity([_labelled(project, *label) for label in labels.items()])
-            walked = rarest.subquery()
-            order = walked.c.job_id
-            query = query.join(walked, order == jobs.c.id)
-            query = query.where(*(other.where(job_labels.c.job_id == jobs.c.id).exists() for other in others))
+        given = {"state": state, "kind": kind, "model_id": model_id}
+        filters = [_having(project, jobs.c[name], v) for name, v in given.items() if v is not None]
+        filters += [_labelled(project, *label) for label in (labels or {}).items()]
+        # A page walks the index of the rarest filter, so it costs the same however many jobs there are.
+        rarest, *others = self._by_rarity(filters or [_having(project, jobs.c.project, project)])
+        query = sa.select(jobs).where(rarest.picks, *(other.test for other in others))
+        order = rarest.job_id
+        if order is not jobs.c.id:
+            query = query.where(order == jobs.c.id)
         if cursor:
             if not re.fullmatch(r"job_[0-9a-f]+", cursor):
                 raise InputError("The cursor is not one of ours. Pass a page's next_cursor unchanged.")
@@ -148,17 +147,36 @@ class Jobs:
             raise NotFoundError("The job was submitted without a webhook.")
         return Delivery(**row._asdict())
 
-    def _by_rarity(self, sets: Sequence[sa.Select[str]]) -> Sequence[sa.Select[str]]:
-        if len(sets) == 1:
-            return sets
+    def _by_rarity(self, filters: Sequence[_Filter]) -> Sequence[_Filter]:
+        if len(filters) == 1:
+            return filters
         with self._database.read() as connection:
-            count = sa.select(sa.func.count()).select_from
-            return sorted(sets, key=lambda ids: connection.scalar(count(ids.limit(_COMMON).subquery())) or 0)
+            return sorted(filters, key=lambda each: connection.scalar(each.count()) or 0)
 
 
-def _labelled(project: str, name: str, value: str) -> sa.Select[str]:
+@dataclass(frozen=True)
+class _Filter:
+    """`picks` finds its jobs in an index that is ordered by `job_id`; `test` judges one found otherwise."""
+
+    job_id: sa.ColumnElement[str]
+    picks: sa.ColumnElement[bool]
+    test: sa.ColumnElement[bool]
+
+    def count(self) -> sa.Select[int]:
+        first = sa.select(self.job_id).where(self.picks).limit(_COMMON)
+        return sa.select(sa.func.count()).select_from(first.subquery())
+
+
+def _having(project: str, column: sa.Column[str], value: str) -> _Filter:
+    # No index serves the concatenation. SQLite, which has no statistics, would take a common value's.
+    test = sa.type_coerce(column.concat(""), column.type) == value
+    return _Filter(jobs.c.id, (jobs.c.project == project) & (column == value), test)
+
+
+def _labelled(project: str, name: str, value: str) -> _Filter:
     c = job_labels.c
-    return sa.select(c.job_id).where(c.project == project, c.name == name, c.value == value)
+    picks = sa.and_(c.project == project, c.name == name, c.value == value)
+    return _Filter(c.job_id, picks, sa.exists().where(picks, c.job_id == jobs.c.id).correlate(jobs))
 
 
 def _is(project: str, id: str) -> sa.ColumnElement[bool]:
