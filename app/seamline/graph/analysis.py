@@ -42,6 +42,7 @@ class Analysis:
     """Nodes that cannot run on the shapes they get."""
     observed: Sequence[Mapping[sympy.Symbol, int]]
     """For each observation, the values that the roots had."""
+    followed: frozenset[str]
 
     def shape_class(self, value: ir.Value) -> ShapeClass:
         dims = self.dims.get(value)
@@ -81,12 +82,18 @@ def uploaded_name(node: ir.Node) -> str:
     return names[0] if names and node.name not in names else name_of(node)
 
 
-def analyse(model: ir.Model, observations: Observations = (), may_be_zero: Collection[str] = ()) -> Analysis:
+def analyse(
+    model: ir.Model,
+    observations: Observations = (),
+    may_be_zero: Collection[str] = (),
+    followed: Collection[str] = (),
+) -> Analysis:
     """Also writes the types and shapes onto the values of a normalised model, so pass a working copy.
 
-    Input dimensions are taken to be at least 1, unless `may_be_zero` names them.
+    Input dimensions are taken to be at least 1, unless `may_be_zero` names them. The contents of the
+    tensors in `followed` are tracked like those that set a shape.
     """
-    inference = Inference(model, observations, may_be_zero)
+    inference = Inference(model, observations, may_be_zero, followed)
     inference.walk(model.graph)
     return Analysis(
         model=model,
@@ -99,6 +106,7 @@ def analyse(model: ir.Model, observations: Observations = (), may_be_zero: Colle
         lost_at=inference.lost_at,
         conflicts=inference.conflicts,
         observed=inference.witness.bindings,
+        followed=frozenset(followed),
     )
 
 

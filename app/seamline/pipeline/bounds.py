@@ -43,6 +43,8 @@ class Evidence:
     corners_ran: bool
     """Whether the observations include the smallest and the largest input shapes."""
     tightness: Tightness = Tightness.PROVEN
+    takes_samples: bool = True
+    """False where asking for samples is no use: the model does not run, or takes what they cannot hold."""
 
 
 class Bounds:
@@ -134,8 +136,6 @@ class Bounds:
         if value.is_graph_input():
             sources = {self.spans[root].source for root in roots}
             return "observed" if "observed" in sources else "derived" if "derived" in sources else "declared"
-        if value.name in self._given.shapes or value.name in self._given.values:
-            return "declared"
         inner = {self.spans[root].source for root in roots - self._input_roots}
         return "observed" if "observed" in inner else "declared" if "declared" in inner else "derived"
 

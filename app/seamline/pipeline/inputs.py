@@ -6,12 +6,16 @@ import json
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from seamline.errors import InvalidDatasetError, InvalidOptionsError, MissingRangeError, choices
 from seamline.schema.description import DatasetDescription
 from seamline.schema.options import Options
-from seamline.schema.ranges import DimRange, Ranges, ShapeRange
+from seamline.schema.ranges import DimRange, Ranges, ShapeRange, ValueRange
 from seamline.schema.tensor import Source, Tensor
+
+if TYPE_CHECKING:
+    from seamline.graph.samples import Sample
 
 # Exporters write these for "any size": two of them need not be equal.
 _PLACEHOLDERS = frozenset({"?", "*", "-1", "none", "null", "unknown"})
@@ -242,6 +246,30 @@ def _check_samples_in_range(
                 f"{sizes[symbol]}, outside its range {_text(profiles[0][symbol])}. "
                 "Widen the range or drop the sample."
             )
+
+
+def check_sample_values(space: InputSpace, samples: Sequence[Sample]) -> None:
+    """Unlike the other checks, this one needs the samples' contents."""
+    for sample in samples:
+        outside = [
+            [
+                (name, bounds)
+                for name, bounds in given.values.items()
+                if name in sample.arrays and not _holds(bounds, sample.arrays[name].ravel().tolist())
+            ]
+            for given in space.ranges
+        ]
+        if all(outside):
+            name, bounds = outside[0][0]
+            raise InvalidDatasetError(
+                f"In the sample '{sample.name}', '{name}' holds {sample.arrays[name].ravel().tolist()[:64]}, "
+                f"outside its values {list(bounds.min)}..{list(bounds.max)}. "
+                "Widen the range or drop the sample."
+            )
+
+
+def _holds(bounds: ValueRange, items: Sequence[int]) -> bool:
+    return all(low <= item <= high for low, item, high in zip(bounds.min, items, bounds.max, strict=False))
 
 
 def _symbols(axes: Mapping[str, Axes]) -> list[str]:

@@ -99,17 +99,19 @@ def _input(study: Study, value: ir.Value, sets_shape: bool) -> PartitionInput:
 
 
 def _request_for_bound(study: Study, group: Group) -> str | None:
+    named = {name for given in study.job.space.ranges for name in given.values}
     for value, bounds in ((value, bounds) for value in group.inputs for bounds in study.bounds):
-        for root in bounds.missing(value, with_values=value.name in group.shape_inputs):
+        # Contents that only the backend reads as a shape are not worth asking for: repair moves the reader.
+        optional = value.name in study.analysis.followed and value.name not in named
+        for root in bounds.missing(value, with_values=value.name in group.shape_inputs and not optional):
             if root.is_value:
                 count = sum(
                     other.tensor == root.tensor and other.is_value
                     for other in study.analysis.symbols.roots.values()
                 )
                 field, ends = "values", {"min": [1] * count, "opt": [100] * count, "max": [1000] * count}
-                subject = (
-                    f"The contents of '{root.tensor}' set the shape of '{value.name}', and have no range"
-                )
+                effect = "a shape" if root.tensor == value.name else f"the shape of '{value.name}'"
+                subject = f"The contents of '{root.tensor}' set {effect}, and have no range"
             else:
                 origin = next((other for other in study.analysis.dims if other.name == root.tensor), value)
                 dims = study.analysis.dims[origin] or ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -12,7 +12,7 @@ import onnx_ir as ir
 from seamline.backends.protocol import Backend, Context
 from seamline.errors import NotFullyCompiledError
 from seamline.graph.analysis import uploaded_name
-from seamline.graph.edges import name_of, operator_of, with_nested
+from seamline.graph.edges import name_of, operator_of, reads, with_nested
 from seamline.graph.lineage import origins
 from seamline.graph.rewrite import Rule, Trigger
 from seamline.partition.plan import Plan
@@ -44,6 +44,7 @@ class Layout:
 def rewrite(study: Study) -> Study:
     """Apply the rules that always help, then those that turn refused nodes into accepted ones."""
     job = study.job
+    _note_idle_exclusions(study)
     if not job.options.rewrite or not any(backend.rewrites() for backend in job.backends.values()):
         return study
     study, _ = study.rewritten(rules_for(job, "always"), _rewritable(study))
@@ -86,6 +87,15 @@ def place(study: Study, constraints: Constraints) -> Layout:
         study.analysis, study.costs, list(job.backends.values()), least, set(job.inspection.tensor_names)
     )
     plan = planner.plan(bans | _bans(study), apart)
+    # A backend may read more tensors as shapes than ONNX does, and then needs the range of their contents.
+    untracked = {
+        name_of(value)
+        for group in plan.groups
+        for value in group.inputs
+        if value.name in group.shape_inputs and study.analysis.contents.get(value) is None
+    }
+    if not untracked <= study.analysis.followed:
+        return place(study.following(untracked), constraints)
     return Layout(study, plan, constraints)
 
 
@@ -119,9 +129,27 @@ def _bans(study: Study) -> dict[tuple[str, ir.Node], Refusal]:
     bans = {}
     excluded = _excluded(study)
     for name, backend in study.job.backends.items():
-        for node, refusal in (_data_dependent(study, backend) | excluded).items():
+        for node, refusal in (
+            _unbounded(study, backend) | _data_dependent(study, backend) | excluded
+        ).items():
             bans[name, node] = refusal
     return bans
+
+
+def _unbounded(study: Study, backend: Backend) -> dict[ir.Node, Refusal]:
+    """Where samples could not give a missing bound, the job goes on without an engine for its readers."""
+    if study.evidence.takes_samples or not backend.makes_engines:
+        return {}
+    return {
+        node: Refusal(
+            "unknown_shape",
+            f"Nothing bounds the shape of '{value.name}', and no sample can show it. Give it in shapes.",
+        )
+        for node in study.model.graph
+        for value in reads(node)
+        for bounds in study.bounds
+        if any(root.kind != "input_value" for root in bounds.missing(value, with_values=False))
+    }
 
 
 def _data_dependent(study: Study, backend: Backend) -> dict[ir.Node, Refusal]:
@@ -139,9 +167,7 @@ def _excluded(study: Study) -> dict[ir.Node, Refusal]:
     if not (options.exclude_ops or options.exclude_nodes):
         return {}
     ops = set(options.exclude_ops)
-    # Names hold brackets more often than patterns need them.
-    patterns = [fnmatch.translate(pattern.replace("[", "[[]")) for pattern in options.exclude_nodes]
-    matcher = re.compile("|".join(patterns) or "(?!)")
+    matcher = _matcher(options.exclude_nodes)
     uploaded = {name_of(node): node for node in study.job.source.graph}
     found = {}
     for node in study.model.graph:
@@ -150,9 +176,38 @@ def _excluded(study: Study) -> dict[ir.Node, Refusal]:
         kin = [*with_nested(node), *(source for source in sources if source.domain)]
         if hit := next((other.op_type for other in kin if ops & {other.op_type, operator_of(other)}), None):
             found[node] = Refusal("excluded", f"{hit} is in exclude_ops.")
-        elif hit := next((name for name in origins(node) if matcher.match(name)), None):
+        elif hit := next(filter(matcher.match, _names(node)), None):
             found[node] = Refusal("excluded", f"'{hit}' matches exclude_nodes.")
     return found
+
+
+def _matcher(patterns: Sequence[str]) -> re.Pattern[str]:
+    # Names hold brackets more often than patterns need them.
+    return re.compile("|".join(fnmatch.translate(each.replace("[", "[[]")) for each in patterns) or "(?!)")
+
+
+def _names(node: ir.Node) -> list[str]:
+    """The uploaded nodes that it came from, and the nodes of its bodies."""
+    return [*origins(node), *(name_of(inner) for inner in with_nested(node) if inner is not node)]
+
+
+def _note_idle_exclusions(study: Study) -> None:
+    """An exclusion that moves nothing is a slip of the pen, or names what was folded into a constant."""
+    job = study.job
+    if not (job.options.exclude_ops or job.options.exclude_nodes):
+        return
+    calls = (node for node in job.source.graph if node.domain)
+    nodes = [*study.model.graph.all_nodes(), *calls]
+    operators = {name for node in nodes for name in (node.op_type, operator_of(node))}
+    names = [name for node in study.model.graph for name in _names(node)]
+    idle = [f"'{op}' in exclude_ops" for op in job.options.exclude_ops if op not in operators]
+    for pattern in job.options.exclude_nodes:
+        if not any(map(_matcher([pattern]).match, names)):
+            idle.append(f"'{pattern}' in exclude_nodes")
+    for each in idle:
+        job.journal.note(
+            f"{each} has no effect: there is no such node, or it is unused or became a constant."
+        )
 
 
 def _obstacles(plan: Plan) -> str:

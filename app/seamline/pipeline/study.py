@@ -18,6 +18,7 @@ from seamline.graph.rewrite import Applied, Rule, apply_rules
 from seamline.graph.shapes.observations import Observations
 from seamline.graph.types import is_tensor
 from seamline.pipeline.bounds import Bounds, Evidence, Tightness
+from seamline.pipeline.inputs import check_sample_values
 from seamline.pipeline.job import Job
 from seamline.pipeline.observe import observation_of, observe
 from seamline.pipeline.reference import Reference
@@ -42,8 +43,11 @@ class Study:
         if job.options.rewrite:
             tidy(model, job.task.config)
         job.journal.enter("analyse", "Inferring shapes")
-        evidence = Evidence(job.samples, job.options.headroom, corners_ran=False)
-        study = cls._of(job, _analyse(job, model, ()), evidence)
+        check_sample_values(job.space, job.samples)
+        plain = all(map(is_tensor, model.graph.inputs))
+        evidence = Evidence(job.samples, job.options.headroom, corners_ran=False, takes_samples=plain)
+        valued = {name for given in job.space.ranges for name in given.values}
+        study = cls._of(job, _analyse(job, model, (), valued), evidence)
         if job.options.override_inputs:
             study._check_overrides()
         return study
@@ -68,11 +72,13 @@ class Study:
     def observed(self, reference: Reference) -> Study:
         """This study is spent: the new one annotates the same graph."""
         if not reference.runs:
-            return self
+            return dataclasses.replace(self, evidence=dataclasses.replace(self.evidence, takes_samples=False))
         evidence = dataclasses.replace(self.evidence, corners_ran=reference.corners_ran)
 
         def study_of(observations: Observations) -> Study:
-            study = self._of(self.job, _analyse(self.job, self.model, observations), evidence)
+            study = self._of(
+                self.job, _analyse(self.job, self.model, observations, self.analysis.followed), evidence
+            )
             return dataclasses.replace(study, observations=observations, rewrites=self.rewrites)
 
         if reference.watch.shapes and not self.job.source.functions:
@@ -89,6 +95,12 @@ class Study:
         return ranked and all(
             s in seen or root.limit is not None for s, root in analysis.symbols.roots.items()
         )
+
+    def following(self, names: Collection[str]) -> Study:
+        """With the contents of these tensors tracked too. This study is spent."""
+        analysis = _analyse(self.job, self.model, self.observations, {*self.analysis.followed, *names})
+        study = self._of(self.job, analysis, self.evidence)
+        return dataclasses.replace(study, observations=self.observations, rewrites=self.rewrites)
 
     def tightened(self, tightness: Tightness) -> Study:
         study = self._of(self.job, self.analysis, dataclasses.replace(self.evidence, tightness=tightness))
@@ -107,7 +119,9 @@ class Study:
         if not (applied := apply_rules(model, rules, only)):
             return self, []
         tidy(model, self.job.task.config)
-        study = self._of(self.job, _analyse(self.job, model, self.observations), self.evidence)
+        study = self._of(
+            self.job, _analyse(self.job, model, self.observations, self.analysis.followed), self.evidence
+        )
         rewrites = (*self.rewrites, *self._describe(applied))
         return dataclasses.replace(study, observations=self.observations, rewrites=rewrites), applied
 
@@ -154,6 +168,6 @@ class Study:
         return None
 
 
-def _analyse(job: Job, model: ir.Model, observations: Observations) -> Analysis:
+def _analyse(job: Job, model: ir.Model, observations: Observations, followed: Collection[str]) -> Analysis:
     empty = {name for spans in job.space.spans for name, span in spans.items() if span.min == 0}
-    return analyse(model, observations, may_be_zero=empty)
+    return analyse(model, observations, may_be_zero=empty, followed=followed)

@@ -19,7 +19,9 @@ from seamline.errors import ChildError
 from seamline.graph.analysis import Analysis
 from seamline.graph.edges import name_of, reads, with_nested
 from seamline.graph.extract import Region, extract, region_of
-from seamline.graph.shapes.inference import attribute_key
+from seamline.graph.shapes.arguments import shape_arguments
+from seamline.graph.shapes.contents import RULES as ARITHMETIC
+from seamline.graph.shapes.likeness import attribute_key
 from seamline.graph.types import is_tensor, type_name
 from seamline.partition.selector import Refusal, Review
 from seamline.schema.config import PipelineConfig
@@ -72,6 +74,9 @@ class Support:
             return Review(refused=refused, shape_inputs=frozenset(parsed.shape_inputs))
         owners = {inner.name: node for node in group.nodes for inner in with_nested(node)}
         blamed = {name_of(owners[e.node]): _unsupported(e) for e in parsed.errors if e.node in owners}
+        if floats := _float_shape_arithmetic(group, [node for node in group.nodes if node.name in blamed]):
+            detail = "It computes a shape from a float that crosses a cut; engines take shapes as integers."
+            return Review(refused=dict.fromkeys(floats, Refusal("unsupported_type", detail)))
         return Review(refused=blamed or self._first_to_fail(group, parsed.errors[0], context))
 
     def _first_to_fail(self, group: Region, error: ParseError, context: Context) -> dict[str, Refusal]:
@@ -138,6 +143,27 @@ def _judge_types(node: ir.Node, allow_narrowing: bool) -> Refusal | None:
                 "unknown_shape", f"TensorRT needs the {missing} of '{value.name}', which is not known."
             )
     return None
+
+
+def _float_shape_arithmetic(group: Region, blamed: Sequence[ir.Node]) -> list[str]:
+    """The nodes that turn a float input of the group into a shape for these. Moving them is the small cut."""
+    floats = {value for value in group.inputs if value.dtype and value.dtype.is_floating_point()}
+    inside, cone = set(group.nodes), set[ir.Node]()
+    stack = [value for node in blamed for value in shape_arguments(node)]
+    while stack:
+        node = stack.pop().producer()
+        if node is not None and node in inside and node not in cone and node.op_type not in ("Shape", "Size"):
+            cone.add(node)
+            stack.extend(reads(node))
+    found = []
+    for node in group.nodes:
+        if node in cone and not floats.isdisjoint(node.inputs):
+            # Past these operators it is real work on data, which should stay in the engine.
+            if node.op_type not in ARITHMETIC and node.op_type not in ("Round", "Sqrt", "Pow"):
+                return []
+            found.append(name_of(node))
+            floats.update(value for value in node.outputs if value.dtype and value.dtype.is_floating_point())
+    return found
 
 
 def _is_used(value: ir.Value) -> bool:

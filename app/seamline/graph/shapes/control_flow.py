@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from seamline.graph.edges import bodies, with_nested
+from seamline.graph.shapes.contents import Contents
 from seamline.graph.shapes.rules import Fresh, Sketch
 from seamline.graph.shapes.symbols import Dim, Dims, Root
 
@@ -35,7 +36,8 @@ def infer(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None
         cause = f"In its body: {inner[0].detail}"
 
     def outside(dim: Dim | Fresh) -> Dim | Fresh:
-        return dim if isinstance(dim, Fresh) or inference.symbols.roots_of(dim) <= known_roots else Fresh()
+        size = dim.limit if isinstance(dim, Fresh) else dim
+        return dim if size is None or inference.symbols.roots_of(size) <= known_roots else Fresh()
 
     return [None if sketch is None else [outside(dim) for dim in sketch] for sketch in sketches], cause
 
@@ -64,13 +66,24 @@ def _if(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
         inference.walk(branch)
         _adopt_types(node.outputs, branch.outputs)
     pairs = zip(branches[0].outputs, branches[-1].outputs, strict=True)
-    sketches = [_merge(inference.dims.get(a), inference.dims.get(b)) for a, b in pairs]
+    by_data = inference.holds_data(node.inputs[0])
+
+    def either(a: Dim, b: Dim) -> Dim | Fresh:
+        if a == b:
+            return a
+        if known is None or by_data:
+            return Fresh(inference.symbols.apply("max", a, b))
+        return known.flat[0] * a + (1 - known.flat[0]) * b
+
+    sketches: list[Sketch] = []
+    for first, second in ((inference.dims.get(a), inference.dims.get(b)) for a, b in pairs):
+        if first is None or second is None or len(first) != len(second):
+            sketches.append(None)
+        else:
+            sketches.append(list(map(either, first, second)))
     varies = any(sketch is None or any(isinstance(dim, Fresh) for dim in sketch) for sketch in sketches)
-    chosen_by_data = varies and inference.holds_data(node.inputs[0])
-    return (
-        sketches,
-        "Data chooses between branches whose results differ in shape." if chosen_by_data else None,
-    )
+    cause = "Data chooses between branches whose results differ in shape."
+    return sketches, cause if varies and by_data else None
 
 
 def _loop(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
@@ -80,7 +93,10 @@ def _loop(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None
         inference.enter(counter, counter.type or ir.TensorType(dtype), ())
     carried = _fixed_point(inference, body, initial, body.inputs[2:], body.outputs[1:])
     _adopt_types(node.outputs, body.outputs[1:])
-    runs_out = condition is None or (_is_true(inference, condition) and _stays_true(inference, body))
+    # ONNX Runtime heeds the body's condition also where the node has none.
+    runs_out = (condition is None or _is_true(inference.contents_of(condition))) and not may_break(
+        body, inference.contents_of
+    )
     count = inference.contents_of(trips)
     limit = None if count is None else inference.symbols.apply("max", count.flat[0], 0)
     length = limit if runs_out and limit is not None else Fresh(limit)
@@ -91,16 +107,16 @@ def _loop(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None
     return sketches, "Data decides how many times the loop runs." if by_data and varies else None
 
 
-def _is_true(inference: Inference, value: ir.Value) -> bool:
-    contents = inference.contents_of(value)
+def _is_true(contents: Contents | None) -> bool:
     return contents is not None and list(contents.flat) == [1]
 
 
-def _stays_true(inference: Inference, body: ir.Graph) -> bool:
+def may_break(body: ir.Graph, contents_of: Callable[[ir.Value], Contents | None]) -> bool:
+    """Whether a Loop's body can turn its condition false."""
     value = body.outputs[0]
     while (producer := value.producer()) and producer.op_type in ("Identity", "Cast") and producer.inputs[0]:
         value = producer.inputs[0]
-    return value is body.inputs[1] or _is_true(inference, value)
+    return value is not body.inputs[1] and not _is_true(contents_of(value))
 
 
 def _scan(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -13,6 +13,7 @@ from seamline.graph.edges import bodies, is_random, name_of, reads
 from seamline.graph.shapes import contents, control_flow
 from seamline.graph.shapes.arguments import filtered_inputs, shape_arguments
 from seamline.graph.shapes.contents import MAX_ELEMENTS, Contents, Operands
+from seamline.graph.shapes.likeness import memo_key
 from seamline.graph.shapes.observations import Observations, Witness
 from seamline.graph.shapes.operators import Operators
 from seamline.graph.shapes.rules import ConflictError, Fresh, Sketch
@@ -41,7 +42,13 @@ class Source:
 
 
 class Inference:
-    def __init__(self, model: ir.Model, observations: Observations, may_be_zero: Collection[str]) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        observations: Observations,
+        may_be_zero: Collection[str],
+        followed: Collection[str],
+    ) -> None:
         self.symbols = Symbols()
         self.dims: dict[ir.Value, Dims | None] = {}
         self.contents: dict[ir.Value, Contents | None] = {}
@@ -54,10 +61,12 @@ class Inference:
         self.depth = 0
         self.witness = Witness(observations, self.symbols)
         self._operators = Operators(model.opset_imports, self.symbols)
-        self._relevant = _shape_setting_values(model.graph)
+        self._relevant = _shape_setting_values(model.graph, followed)
         self._memo: dict[Hashable, tuple[list[ir.TypeProtocol | None], list[Sketch]]] = {}
         self._content_memo: dict[Hashable, Contents | None] = {}
         self._shapes: dict[Dims, ir.Shape] = {}
+        self._named: dict[str | None, Dim] = {}
+        self._containers = {value for value in model.graph.inputs if value.type and not is_tensor(value)}
         self._enter_inputs(model.graph, may_be_zero)
 
     def walk(self, graph: ir.Graph) -> None:
@@ -89,7 +98,7 @@ class Inference:
         return known is None or self.symbols.depends_on_data(known.flat)
 
     def _enter_inputs(self, graph: ir.Graph, may_be_zero: Collection[str]) -> None:
-        named: dict[str, Dim] = {}
+        named = self._named
         for value in graph.inputs:
             dims: list[Dim] = []
             for axis, dim in enumerate(value.shape or ()):
@@ -115,8 +124,12 @@ class Inference:
         else:
             shapes = [None if value is None else self.dims.get(value) for value in node.inputs]
             operands = Operands(node, self.symbols, shapes, [self._wanted_contents(v) for v in node.inputs])
-            key = _memo_key(operands)
+            key = memo_key(operands)
             sketches, cause = self._infer(operands, key), self._cause(node)
+        if self._containers and (container := next((v for v in inputs if v in self._containers), None)):
+            cause = (
+                cause or f"What the input '{container.name}' holds sets the output shape of {node.op_type}."
+            )
         upstream = next((self.inherited[value] for value in inputs if value in self.inherited), None)
         level = self._level(node, inputs)
         fresh: dict[int, Dim] = {}
@@ -147,10 +160,21 @@ class Inference:
             self.conflicts[node] = str(conflict)
             return []
         if node.domain and all(sketch is None for sketch in sketches):
-            return [_declared(output) for output in node.outputs]
+            return [self._declared(output) for output in node.outputs]
         if key is not None and all(output.type is not None for output in node.outputs):
             self._memo[key] = ([output.type for output in node.outputs], sketches)
         return sketches
+
+    def _declared(self, value: ir.Value) -> Sketch:
+        """For an operator that nothing describes, the model's own word is all there is."""
+        if value.shape is None:
+            return None
+        # An earlier analysis of this graph wrote its symbols' names in place of the author's.
+        named = {str(symbol): symbol for symbol in self._named.values()} | self._named
+        return [
+            (dim if dim >= 0 else Fresh()) if isinstance(dim, int) else named.get(dim.value) or Fresh()
+            for dim in value.shape
+        ]
 
     def _cause(self, node: ir.Node) -> str | None:
         for value in filtered_inputs(node):
@@ -178,7 +202,7 @@ class Inference:
         if self.witness.observations and not self.depth:
             sketch = self.witness.correct(name, sketch, may_fix=kind == "opaque")
             output.type = output.type or self.witness.type_of(name)
-        lost = sketch is None and all(self.dims.get(v) is not None for v in node.inputs if v is not None)
+        lost = sketch is None and all(map(self._is_described, node.inputs))
         dims: list[Dim] = []
         for axis, dim in enumerate(sketch or ()):
             if isinstance(dim, Fresh):
@@ -194,6 +218,10 @@ class Inference:
         if lost and not self.depth and node not in self.lost_at[-1:]:
             self.lost_at.append(node)
         self._set_dims(output, None if sketch is None else tuple(dims))
+
+    def _is_described(self, value: ir.Value | None) -> bool:
+        """As far as inference goes: it does not follow what a sequence holds."""
+        return value is None or self.dims.get(value) is not None or bool(value.type and not is_tensor(value))
 
     def _set_dims(self, value: ir.Value, dims: Dims | None) -> None:
         self.dims[value] = dims
@@ -261,16 +289,11 @@ class Inference:
         return all(self.symbols.roots[root].kind != "computed_value" for root in roots)
 
 
-def _declared(value: ir.Value) -> Sketch:
-    """For an operator that nothing describes, the model's own word is all there is."""
-    if value.shape is None:
-        return None
-    return [dim if isinstance(dim, int) and dim >= 0 else Fresh() for dim in value.shape]
-
-
-def _shape_setting_values(graph: ir.Graph) -> set[ir.Value]:
+def _shape_setting_values(graph: ir.Graph, followed: Collection[str]) -> set[ir.Value]:
     """Shape arguments and conditions, and what they are computed from by operators that can be followed."""
-    stack: list[ir.Value] = []
+    stack = [value for value in graph.inputs if value.name in followed]
+    if followed:
+        stack += [value for node in graph for value in node.outputs if value.name in followed]
     for node in graph.all_nodes():
         stack.extend(shape_arguments(node))
         if node.op_type in ("If", "Loop"):
@@ -287,35 +310,3 @@ def _shape_setting_values(graph: ir.Graph) -> set[ir.Value]:
             ):
                 stack.extend(operand for operand in producer.inputs if operand is not None)
     return found
-
-
-def attribute_key(attributes: Mapping[str, ir.Attr]) -> Hashable | None:
-    """Equal for equal attributes. None where they hold a graph or a large tensor."""
-    items: list[Hashable] = []
-    for name, attribute in attributes.items():
-        value = attribute.value
-        if attribute.type == ir.AttributeType.TENSOR and value.size <= MAX_ELEMENTS:
-            value = (value.dtype, value.shape.numpy(), str(value.numpy().tolist()))
-        elif isinstance(value, list | tuple) and all(isinstance(item, int | float | str) for item in value):
-            value = tuple(value)
-        elif not isinstance(value, int | float | str | bytes):
-            return None
-        items.append((name, value))
-    return tuple(items)
-
-
-def _memo_key(operands: Operands) -> Hashable | None:
-    """Deep models repeat a few nodes on a few shapes, and symbolic arithmetic is slow."""
-    node = operands.node
-    attributes = attribute_key(node.attributes)
-    if attributes is None or not all(value is None or is_tensor(value) for value in node.inputs):
-        return None
-    return (
-        node.domain,
-        node.op_type,
-        attributes,
-        tuple(bool(output.name) for output in node.outputs),
-        tuple(None if value is None else value.dtype for value in node.inputs),
-        tuple(operands.shapes),
-        tuple(None if known is None else tuple(known.flat) for known in operands.contents),
-    )

@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import onnx_ir as ir
 import sympy
 
-from seamline.graph.shapes.contents import Operands, UnknownError, floor_divide
+from seamline.graph.shapes.contents import Operands, UnknownError, floor_divide, of_constant
 from seamline.graph.shapes.symbols import Dim, Dims, Symbols
 
 _TO_THE_END = 2**31 - 1
@@ -160,6 +161,15 @@ def _resize(o: Operands) -> list[Sketch]:
     return [dims]
 
 
+def _upsample(o: Operands) -> list[Sketch]:
+    if o.has(1):
+        return _resize(o)
+    scales = of_constant(ir.tensor(o.node.attributes.get_floats("scales", ()), ir.DataType.FLOAT))
+    if scales is None:
+        raise UnknownError
+    return [[sympy.floor(dim * scale) for dim, scale in zip(o.shape(0), scales.flat, strict=True)]]
+
+
 def _top_k(o: Operands) -> list[Sketch]:
     dims: list[Dim | Fresh] = list(o.shape(0))
     axis = o.attribute("axis", -1)
@@ -167,6 +177,51 @@ def _top_k(o: Operands) -> list[Sketch]:
     computed = k is None or any(o.symbols.roots[r].kind == "computed_value" for r in o.symbols.roots_of(k))
     dims[axis] = Fresh(o.shape(0)[axis]) if computed else k
     return [dims, dims]
+
+
+def _pool(o: Operands) -> list[Sketch]:
+    attributes, (batch, channels, *sizes) = o.node.attributes, o.shape(0)
+    count, padding = len(sizes), attributes.get_string("auto_pad", "NOTSET")
+    kernel = attributes.get_ints("kernel_shape", ())
+    strides, dilations = (attributes.get_ints(name, [1] * count) for name in ("strides", "dilations"))
+    pads = attributes.get_ints("pads", [0] * 2 * count)
+    dims = [batch, channels]
+    for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
+        room = size + pads[axis] + pads[axis + count] - (kernel[axis] - 1) * dilations[axis] - 1
+        # A window must start inside the input or its leading padding.
+        starts = floor_divide(size + pads[axis] + stride - 1, stride)
+        if padding.startswith("SAME"):
+            dims.append(starts)
+        elif o.attribute("ceil_mode", 0):
+            dims.append(o.symbols.apply("min", floor_divide(room + stride - 1, stride) + 1, starts))
+        else:
+            dims.append(floor_divide(room, stride) + 1)
+    return [dims, dims]
+
+
+def _split(o: Operands) -> list[Sketch]:
+    source, count = o.shape(0), len(o.node.outputs)
+    axis = range(len(source))[o.attribute("axis", 0)]
+    sizes: Sequence[Dim | Fresh] | None
+    try:
+        sizes = o.items(1, "split")
+    except UnknownError:
+        sizes = [Fresh(source[axis]) for _ in range(count)]
+    if not sizes:
+        each = floor_divide(source[axis] + count - 1, count)
+        sizes = [*[each] * (count - 1), source[axis] - each * (count - 1)]
+    return [[*source[:axis], size, *source[axis + 1 :]] for size in sizes]
+
+
+def _one_hot(o: Operands) -> list[Sketch]:
+    dims: list[Dim | Fresh] = list(o.shape(0))
+    depth = Fresh() if o.contents[1] is None else sympy.floor(o.array(1).flat[0])
+    dims.insert(o.attribute("axis", -1) % (len(dims) + 1), depth)
+    return [dims]
+
+
+def _window(o: Operands) -> list[Sketch]:
+    return [[Fresh() if o.contents[0] is None else o.array(0).flat[0]]]
 
 
 def _squeeze(o: Operands) -> list[Sketch]:
@@ -221,19 +276,24 @@ _BROADCASTING = (
 
 RULES: dict[str, Callable[[Operands], list[Sketch]]] = {
     **dict.fromkeys(_BROADCASTING.split(), _elementwise),
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), _window),
     "Compress": _compress,
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
     "NonMaxSuppression": _non_max_suppression,
     "NonZero": _non_zero,
+    "OneHot": _one_hot,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
     "Resize": _resize,
     "STFT": _stft,
     "Slice": _slice,
+    "Split": _split,
     "Squeeze": _squeeze,
     "Tile": _tile,
     "TopK": _top_k,
     "Unique": _unique,
+    "Upsample": _upsample,
 }
