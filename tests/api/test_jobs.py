@@ -161,3 +161,9 @@ def test_two_jobs_are_compared_and_a_baseline_must_be_the_projects_own(project, 
     other = new_project()
     problem(other.post_job(gates={"no_regression_against": before}), 422, "invalid_options")
     problem(other.http.get(f"/v1/jobs/{other.finished_job()}/diff?against={before}"), 404, "not_found")
+
+
+def test_an_id_comes_first_in_its_document_for_scripts_that_cut_it_out(project):
+    ids = {"models": project.add_model(), "datasets": project.add_dataset(), "jobs": project.submit()}
+    for kind, id in ids.items():
+        assert project.http.get(f"/v1/{kind}/{id}").text.split('"')[3] == id

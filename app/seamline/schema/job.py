@@ -28,18 +28,21 @@ class Page(Frozen, Generic[T]):
     next_cursor: str | None = Field(None, description="Pass it as `cursor` for the next page.")
 
 
-class Model(ModelDescription):
+class _Source(Frozen):
+    """As the last base class, it puts `id` first in the JSON, where a shell script can cut it out."""
+
     id: str = Field(description="The SHA-256 of the uploaded file.")
     name: str = Field(description="The file's name at its latest upload.")
     size: int
     created_at: datetime
 
 
-class Dataset(DatasetDescription):
-    id: str = Field(description="The SHA-256 of the uploaded file.")
-    name: str
-    size: int
-    created_at: datetime
+class Model(ModelDescription, _Source):
+    pass
+
+
+class Dataset(DatasetDescription, _Source):
+    pass
 
 
 class Webhook(Strict):
