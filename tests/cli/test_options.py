@@ -3,6 +3,7 @@ import pytest
 from seamline.cli.flags import Flags
 from seamline.cli.options import combine
 from seamline.cli.options_file import beside, read_options
+from seamline.cli.ranges import flags_for
 from seamline.errors import InvalidOptionsError
 from seamline.schema.options import Gates, Options
 
@@ -130,3 +131,17 @@ def test_flags_win_over_the_file_key_by_key_and_leave_it_unchanged():
 
 def test_every_gate_has_a_flag():
     assert Gates.model_fields.keys() <= Flags.__dataclass_fields__.keys()
+
+
+@pytest.mark.parametrize(
+    ("example", "flags"),
+    [
+        ('{"dims": {"batch": {"min": 1, "opt": 8, "max": 32}, "n": 4}}', "--dim batch=1:8:32 --dim n=4"),
+        ('{"shapes": {"x": [1, 3]}} or {"dims": {"n": 1}}', "--shape x=1x3"),
+        ('{"values": {"a; b": {"min": [1, 1], "max": [9, 9]}}}', "--value 'a; b=1x1:9x9'"),
+        ('{"dims": {"cut ... off', None),
+        ("those in the manual", None),
+    ],
+)
+def test_an_errors_example_of_ranges_is_spelled_as_flags(example, flags):
+    assert flags_for(f"Send samples, or ranges like {example}.") == flags

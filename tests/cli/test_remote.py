@@ -72,7 +72,7 @@ def test_status_1_for_a_failed_gate_which_is_explained_and_keeps_the_artifacts(s
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        ((), "dynamic dimension 'batch'"),
+        ((), "--dim batch=1:8:32"),
         ((*FLAGS, "--backend", "tensorrt-rx"), "Did you mean 'tensorrt-rtx'"),
         (("--label", "no spaces=1"), "labels"),
         (("--no-such-flag",), "No such option"),

@@ -10,6 +10,7 @@ import typer
 
 from seamline import errors
 from seamline.cli import bundles, jobs, optimize, service
+from seamline.cli.ranges import flags_for
 from seamline.report.wording import printable
 
 # Any other error is status 1.
@@ -64,4 +65,6 @@ def main() -> None:
     except errors.SeamlineError as error:
         detail = "\n".join(printable(line) for line in error.detail.split("\n"))
         typer.echo(f"error ({error.code}): {detail}", err=True)
+        if isinstance(error, errors.MissingRangeError) and (flags := flags_for(error.detail)):
+            typer.echo(printable(f"On the command line, with your own sizes: {flags}"), err=True)
         sys.exit(next((status for kind, status in _EXIT_STATUSES.items() if isinstance(error, kind)), 1))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 
 from seamline.errors import InvalidOptionsError
@@ -10,6 +12,8 @@ from seamline.errors import InvalidOptionsError
 _BOUNDS = {1: ("min",), 2: ("min", "max"), 3: ("min", "opt", "max")}
 # trtexec separates entries by commas, and quotes a name that holds a colon.
 _TRTEXEC_ENTRY = re.compile(r"""\s*(?:'([^']+)'|"([^"]+)"|([^,]+)):([^:,]*)(?:,|$)""")
+_EXAMPLE = re.compile(r' like \{"(dims|shapes|values)": \{')
+_FLAGS = {"dims": "--dim", "shapes": "--shape", "values": "--value"}
 
 Range = dict[str, list[int]]
 
@@ -48,6 +52,26 @@ def trtexec_ranges(given: Mapping[str, Iterable[str]]) -> dict[str, Range]:
                     f"--{which}Shapes has no shape for '{name}'. Add one, or fix the shape with --shapes."
                 )
     return ranges
+
+
+def flags_for(detail: str) -> str | None:
+    """The flags that give the ranges of the first JSON example in an error's detail."""
+    match = _EXAMPLE.search(detail)
+    if match is None:
+        return None
+    try:
+        ranges = json.JSONDecoder().raw_decode(detail, match.end() - 1)[0]
+    except ValueError:
+        # A server shortens a very long detail.
+        return None
+    entries = (f"{name}={_written(given)}" for name, given in ranges.items())
+    return " ".join(f"{_FLAGS[match[1]]} {shlex.quote(entry)}" for entry in entries)
+
+
+def _written(given: object) -> str:
+    if isinstance(given, dict):
+        return ":".join(map(_written, given.values()))
+    return ("x".join(map(str, given)) or "scalar") if isinstance(given, list) else str(given)
 
 
 def _trtexec_entries(flag: str, text: str) -> Iterable[tuple[str, list[int]]]:
