@@ -58,10 +58,10 @@ class Jobs:
     ) -> Page[Job]:
         """Newest first. A job must pass every filter."""
         given = {"state": state, "kind": kind, "model_id": model_id}
-        filters = [_having(project, jobs.c[name], v) for name, v in given.items() if v is not None]
+        filters = [self._having(project, jobs.c[name], v) for name, v in given.items() if v is not None]
         filters += [_labelled(project, *label) for label in (labels or {}).items()]
         # A page walks the index of the rarest filter, so it costs the same however many jobs there are.
-        rarest, *others = self._by_rarity(filters or [_having(project, jobs.c.project, project)])
+        rarest, *others = self._by_rarity(filters or [self._having(project, jobs.c.project, project)])
         query = sa.select(jobs).where(rarest.picks, *(other.test for other in others))
         order = rarest.job_id
         if order is not jobs.c.id:
@@ -147,6 +147,11 @@ class Jobs:
             raise NotFoundError("The job was submitted without a webhook.")
         return Delivery(**row._asdict())
 
+    def _having(self, project: str, column: sa.Column[str], value: str) -> _Filter:
+        # SQLite has no statistics, and could walk a common value's index. None serves a concatenation.
+        tested = sa.type_coerce(column.concat(""), column.type) if self._database.is_sqlite else column
+        return _Filter(jobs.c.id, (jobs.c.project == project) & (column == value), tested == value)
+
     def _by_rarity(self, filters: Sequence[_Filter]) -> Sequence[_Filter]:
         if len(filters) == 1:
             return filters
@@ -165,12 +170,6 @@ class _Filter:
     def count(self) -> sa.Select[int]:
         first = sa.select(self.job_id).where(self.picks).limit(_COMMON)
         return sa.select(sa.func.count()).select_from(first.subquery())
-
-
-def _having(project: str, column: sa.Column[str], value: str) -> _Filter:
-    # No index serves the concatenation. SQLite, which has no statistics, would take a common value's.
-    test = sa.type_coerce(column.concat(""), column.type) == value
-    return _Filter(jobs.c.id, (jobs.c.project == project) & (column == value), test)
 
 
 def _labelled(project: str, name: str, value: str) -> _Filter:
