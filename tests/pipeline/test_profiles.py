@@ -89,6 +89,14 @@ def test_a_predicted_length_takes_the_users_bound_on_any_tensor_that_shows_it(pi
     result.check({"x": np.float32([3, 4])})
 
 
+def test_a_sample_that_outgrows_a_declared_inner_bound_is_noted(pipeline):
+    bound = {"length": {"min": 1, "max": 5}}
+    report = pipeline(
+        PREDICTS_A_LENGTH, samples=[{"x": np.float32([4, 4])}], values=bound, min_partition_size=1
+    ).report
+    assert "'length' was 8, outside the declared 1..5" in report.notes[0]
+
+
 def test_samples_bound_the_inputs_as_they_are_and_a_predicted_length_with_headroom(pipeline):
     samples = [{"x": np.full(size, 4, np.float32)} for size in (2, 3, 5)]
     result = pipeline(PREDICTS_A_LENGTH, samples=samples, min_partition_size=1, headroom=1.5)

@@ -3,10 +3,11 @@ import onnx_ir as ir
 import pytest
 
 from seamline.backends.tensorrt import rewrites
-from seamline.errors import InvalidDatasetError, SamplesNeededError
+from seamline.errors import BackendUnavailableError, InvalidDatasetError, SamplesNeededError
 from seamline.graph.rewrite import Rule
 from seamline.pipeline import parts
 from seamline.pipeline.compare import TOLERANCES, difference
+from seamline.schema.config import PipelineConfig
 from tests.pipeline.harness import noise, parse
 
 CUT = {"exclude_ops": ["Sin"], "min_partition_size": 1}
@@ -65,8 +66,17 @@ def test_a_wrong_rewrite_is_caught(pipeline, monkeypatch):
     assert (report.verification.outcome, report.verification.first_divergence) == ("failed", "p4")
 
 
-def test_random_operators_give_both_sides_the_same_noise(pipeline):
-    model = "m (float[N,8] x) => (float[N,8] y) { s = Sin(x) r = RandomNormalLike(s) y = Add(r, s) }"
+@pytest.mark.parametrize(
+    ("draw", "opset"),
+    [
+        ("RandomNormalLike(s)", 18),
+        ("RandomNormalLike(s)", 9),
+        ("RandomUniform<shape=[8]>()", 11),
+        ("Bernoulli(s)", 18),
+    ],
+)
+def test_random_operators_give_both_sides_the_same_noise(pipeline, draw, opset):
+    model = parse(f"m (float[N,8] x) => (float[N,8] y) {{ s = Sin(x) r = {draw} y = Add(r, s) }}", opset)
     verification = pipeline(model, dims={"N": [1, 2, 4]}, **CUT).report.verification
     assert (verification.outcome, verification.max_abs_error) == ("passed", 0)
 
@@ -115,6 +125,16 @@ def test_an_operator_that_nobody_knows_gets_a_bundle_that_cannot_be_verified(pip
     assert result.reasons == {"odd": "unsupported", "c": "unknown_shape"}
     assert result.report.verification.outcome == "impossible"
     assert (result.output / "bundle.zip").exists()
+
+
+def test_a_custom_operator_library_that_does_not_load_is_an_error_not_a_skipped_check(pipeline):
+    with pytest.raises(BackendUnavailableError, match=r"/missing\.so"):
+        pipeline(LAYERS, config=PipelineConfig(custom_op_libraries=("/missing.so",)))
+
+
+def test_the_description_gives_the_versions_of_the_upload(pipeline):
+    model = parse('<ir_version: 3, opset_import: ["": 7]> m (float[2] x) => (float[2] y) { y = Relu(x) }')
+    assert pipeline(model, kind="plan").report.model.ir_version == 3
 
 
 def test_float64_stays_in_onnx_runtime_unless_narrowing_is_allowed(pipeline):

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from seamline.graph.analysis import Analysis, analyse
 from seamline.graph.collector import collector_paused
 from seamline.graph.edges import name_of, operator_of
-from seamline.graph.load import load
+from seamline.graph.load import load, uploaded_versions
 from seamline.graph.normalise import normalise
 from seamline.graph.types import describe_tensor, weight_bytes
 from seamline.schema.config import PipelineConfig
@@ -26,13 +26,13 @@ def inspect(path: Path, workspace: Path, config: PipelineConfig) -> Inspection:
 
 def outline(uploaded: ir.Model, normalised: ir.Model) -> Inspection:
     """All that needs no shape inference."""
-    graph = uploaded.graph
+    graph, versions = uploaded.graph, uploaded_versions(uploaded)
     weights = (value for each in normalised.graphs() for value in each.initializers.values())
     description = ModelDescription(
         inputs=tuple(map(describe_tensor, graph.inputs)),
         outputs=tuple(map(describe_tensor, graph.outputs)),
-        opsets={domain or "ai.onnx": version for domain, version in uploaded.opset_imports.items()},
-        ir_version=uploaded.ir_version,
+        opsets={domain or "ai.onnx": version for domain, version in versions.opsets.items()},
+        ir_version=versions.ir_version,
         producer=" ".join(filter(None, (uploaded.producer_name, uploaded.producer_version))),
         nodes=len(graph),
         operators=dict(Counter(map(operator_of, graph)).most_common()),

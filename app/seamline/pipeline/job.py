@@ -78,7 +78,7 @@ def open_job(task: Task, child: Child, journal: Journal) -> tuple[Job, ir.Model]
         journal=journal,
         backends=_backends(with_export_needs(options), task),
         scratch=scratch,
-        sessions=Sessions(scratch, config),
+        sessions=Sessions(scratch, config, uploaded.opset_imports.get("", 0)),
         child=child,
         source=uploaded,
         source_sha256=task.source_sha256 or _sha256(task.model),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,21 +11,20 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from seamline.errors import ExecutionError
-from seamline.graph.edges import RANDOM_OPS
+from seamline.errors import BackendUnavailableError, ExecutionError
 from seamline.graph.save import Scratch
+from seamline.pipeline.noise import pin_noise
 from seamline.runtime.host import HostSession
 from seamline.schema.config import PipelineConfig
 
 Tensors: TypeAlias = Mapping[str, Any]
 
 SHAPE_OF = "seamline.shape_of:"
-_SEED = 7
 
 
 class Session:
-    def __init__(self, path: Path, libraries: Sequence[Path], *, optimised: bool, is_random: bool) -> None:
-        self._path, self._libraries, self._is_random = path, libraries, is_random
+    def __init__(self, path: Path, libraries: Sequence[Path], *, optimised: bool, is_seeded: bool) -> None:
+        self._path, self._libraries, self._is_seeded = path, libraries, is_seeded
         self._optimised = optimised
         self._ran = False
         try:
@@ -36,8 +35,7 @@ class Session:
             self._session = self._open()
 
     def run(self, tensors: Tensors) -> dict[str, Any]:
-        # A seeded operator starts its sequence again only in a new session.
-        if self._is_random and self._ran:
+        if self._is_seeded and self._ran:
             self._session = self._open()
         self._ran = True
         return self._session.run(tensors)
@@ -45,7 +43,7 @@ class Session:
     def _open(self) -> HostSession:
         options = onnxruntime.SessionOptions()
         # Sessions here run a few times each, on shapes that differ: planning for reuse only costs.
-        options.enable_mem_pattern = False
+        options.enable_mem_pattern = options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.disable_prepacking", "1")
         # Builds run beside these sessions, and need the cores that spinning threads would burn.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -57,10 +55,19 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, scratch: Scratch, config: PipelineConfig) -> None:
+    def __init__(self, scratch: Scratch, config: PipelineConfig, opset: int) -> None:
+        self._opset = opset
         self._scratch = scratch
         self._libraries = config.custom_op_libraries
         self._numbers = itertools.count()
+        for library in self._libraries:
+            try:
+                onnxruntime.SessionOptions().register_custom_ops_library(str(library))
+            except Exception as error:
+                # Else every model would seem one that ONNX Runtime cannot load, and go unverified.
+                raise BackendUnavailableError(
+                    f"SEAMLINE_CUSTOM_OP_LIBRARIES names '{library}', which does not load: {error}"
+                ) from None
 
     def open(
         self,
@@ -76,12 +83,7 @@ class Sessions:
         """
         path = self._scratch.write(model, f"run-{next(self._numbers)}")
         proto = onnx.load(path, load_external_data=False)
-        random = [node for node in _nodes(proto) if node.op_type in RANDOM_OPS or node.op_type == "Dropout"]
-        random = [node for node in random if node.op_type != "Dropout" or len(node.input) > 2]
-        for node in random:
-            if all(attribute.name != "seed" for attribute in node.attribute):
-                seed = _SEED if node.op_type == "Dropout" else float(_SEED)
-                node.attribute.append(onnx.helper.make_attribute("seed", seed))
+        pinned, seeded = pin_noise(proto, self._opset)
         if shapes_of and all(opset.domain for opset in proto.opset_import):
             proto.opset_import.add(domain="", version=13)
         for name in shapes_of:
@@ -90,15 +92,6 @@ class Sessions:
         for name in dict.fromkeys((*also, *(SHAPE_OF + name for name in shapes_of))):
             if name not in given:
                 proto.graph.output.add(name=name)
-        if random or also or shapes_of:
+        if pinned or also or shapes_of:
             path.write_bytes(proto.SerializeToString())
-        return Session(path, self._libraries, optimised=optimised, is_random=bool(random))
-
-
-def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    stack = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
-    while stack:
-        yield (node := stack.pop())
-        for attribute in node.attribute:
-            if attribute.type in (attribute.GRAPH, attribute.GRAPHS):
-                stack.extend(inner for graph in (attribute.g, *attribute.graphs) for inner in graph.node)
+        return Session(path, self._libraries, optimised=optimised, is_seeded=seeded)

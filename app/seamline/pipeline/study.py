@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -62,13 +62,6 @@ class Study:
     def model(self) -> ir.Model:
         return self.analysis.model
 
-    @property
-    def has_unknowns(self) -> bool:
-        """Whether a run could tell more than inference did."""
-        return bool(self.analysis.lost_at) or any(
-            root.kind != "input" for root in self.analysis.symbols.roots.values()
-        )
-
     def observed(self, reference: Reference) -> Study:
         """This study is spent: the new one annotates the same graph."""
         if not reference.runs:
@@ -79,6 +72,7 @@ class Study:
             study = self._of(
                 self.job, _analyse(self.job, self.model, observations, self.analysis.followed), evidence
             )
+            self.job.journal.note(*study._outgrown_bounds())
             return dataclasses.replace(study, observations=observations, rewrites=self.rewrites)
 
         if reference.watch.shapes and not self.job.source.functions:
@@ -87,6 +81,17 @@ class Study:
                 return study
         # The uploaded model does not show the tensors inside its functions, or those that rewrites made.
         return study_of(observe(self.analysis, [run.feeds for run in reference.runs], self.job.sessions))
+
+    def _outgrown_bounds(self) -> Iterator[str]:
+        for symbol, root in self.analysis.symbols.roots.items():
+            spans = [span for bounds in self.bounds if (span := bounds.spans.get(symbol))]
+            if root.is_data and spans and all(span.source == "declared" for span in spans):
+                seen = (run[symbol] for run in self.analysis.observed if symbol in run)
+                if outside := [n for n in seen if not any(span.min <= n <= span.max for span in spans)]:
+                    yield (
+                        f"In verification '{root.label}' was {outside[0]}, outside the declared "
+                        f"{spans[0].min}..{spans[0].max}. No engine will serve such a call."
+                    )
 
     def _is_fully_seen(self) -> bool:
         analysis = self.analysis

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,23 +71,29 @@ class _Check:
 
     def part(self, part: Part, abandon: threading.Event) -> list[Comparison]:
         """Also carries the chain on through this part."""
-        sessions = self._job.sessions
+        sessions, truths = self._job.sessions, self._truths
         # The optimiser could undo the rounding that emulates half precision.
         stock = sessions.open(
             part.lowered.emulated if part.lowered else part.exact, optimised=not part.is_reduced
         )
         plain = functools.cache(lambda: sessions.open(part.exact))
-        literal = functools.cache(lambda number: plain().run(self._truths[number]))
-        shaken = functools.cache(lambda number: _nudged_run(plain(), part, self._truths[number]))
+        literal = functools.cache(lambda number: plain().run(truths[number]))
+        shaken = functools.cache(lambda number: _nudged_run(plain(), part, truths[number]))
+        optimised = functools.cache(lambda number: stock.run(truths[number]))
         results = []
-        for number, truth in enumerate(self._truths):
+        for number, (chain, truth) in enumerate(zip(self._chains, truths, strict=True)):
             if abandon.is_set():
                 raise JobCancelledError("The verification was abandoned.")
-            results.append(stock.run(truth))
-            self._carry(number, stock, part, results[-1])
+            # While the chain has not strayed from the reference, one run serves both checks.
+            if all(_identical(chain.get(each.name), truth.get(each.name)) for each in part.inputs):
+                chain.update(optimised(number))
+                results.append(optimised(number))
+            else:
+                self._carry(number, stock, part)
+                results.append(optimised(number) if part.is_reduced else literal(number))
 
         def findings(name: str) -> Iterator[Finding]:
-            for number, (run, truth) in enumerate(zip(self._runs, self._truths, strict=True)):
+            for number, (run, truth) in enumerate(zip(self._runs, truths, strict=True)):
                 finding = self._judge.finding(name, run.case.name, results[number][name], truth[name])
                 if finding.found.excess > 1 and not part.is_reduced:
                     # The optimiser rounds in its own way; what counts is the graph itself.
@@ -95,19 +101,18 @@ class _Check:
                 yield finding
 
         def noises(name: str, numbers: Sequence[int]) -> Iterator[Difference]:
-            variants: list[Callable[[int], Tensors | None]] = [shaken]
-            for variant in variants if part.is_reduced else (results.__getitem__, *variants):
-                for number in numbers:
+            for number in numbers:
+                for variant in (shaken,) if part.is_reduced else (optimised, shaken):
                     if (other := variant(number)) is not None:
                         yield self._judge.difference(name, other[name], literal(number)[name])
 
         comparisons = []
-        for name in [name for name in results[0] if name in self._truths[0]]:
+        for name in [name for name in results[0] if name in truths[0]]:
             found = list(findings(name))
             missed = _worst_first(found) if any(each.found.excess > 1 for each in found) else []
             comparisons.append(self._judge.conclude(found, noises(name, missed), partition=part.id))
         # A tensor that a rewrite brought in has no counterpart, and is judged by what follows from it.
-        for truth, outputs in zip(self._truths, results, strict=True):
+        for truth, outputs in zip(truths, results, strict=True):
             truth.update({name: value for name, value in outputs.items() if name not in truth})
         return comparisons
 
@@ -143,12 +148,9 @@ class _Check:
             if other is not None:
                 yield self._judge.difference(name, other[name], run.outputs[name])
 
-    def _carry(self, number: int, session: Session, part: Part, on_truth: Tensors) -> None:
-        chain, truth = self._chains[number], self._truths[number]
+    def _carry(self, number: int, session: Session, part: Part) -> None:
+        chain = self._chains[number]
         if number in self._broken:
-            return
-        if all(_identical(chain.get(each.name), truth.get(each.name)) for each in part.inputs):
-            chain.update(on_truth)
             return
         try:
             chain.update(session.run(chain))

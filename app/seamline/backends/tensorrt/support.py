@@ -35,7 +35,7 @@ class Support:
         self._edition = edition
         self._config = config
         self._verdicts: dict[Hashable, Refusal | None] = {}
-        self._whole: tuple[tuple[ir.Node, ...], Parsed] | None = None
+        self._groups: dict[Hashable, Parsed] = {}
         self._numbers = itertools.count()
 
     def survey(self, context: Context) -> None:
@@ -46,12 +46,9 @@ class Support:
             for node in graph
             if (refusal := _judge_types(node, narrow) or misread(node, context.analysis))
         }
-        self._whole = None
         if not self.refusals and not context.analysis.sources:
             whole = region_of(list(graph), (value for value in graph.outputs if value.producer()))
-            (parsed,) = self._parse([whole], context)
-            if not parsed.errors:
-                self._whole = whole.nodes, parsed
+            if not self._parse_group(whole, context).errors:
                 return
         signatures = {node: _signature(node, context.analysis) for node in graph if node not in self.refusals}
         new = {signature: node for node, signature in signatures.items() if signature not in self._verdicts}
@@ -65,10 +62,7 @@ class Support:
         }
 
     def review(self, group: Region, context: Context) -> Review:
-        if self._whole is not None and self._whole[0] == group.nodes:
-            parsed = self._whole[1]
-        else:
-            (parsed,) = self._parse([group], context)
+        parsed = self._parse_group(group, context)
         if not parsed.errors:
             refused = _retyped(group, parsed, context.options.allow_narrowing)
             return Review(refused=refused, shape_inputs=frozenset(parsed.shape_inputs))
@@ -78,6 +72,14 @@ class Support:
             detail = "It computes a shape from a float that crosses a cut; engines take shapes as integers."
             return Review(refused=dict.fromkeys(floats, Refusal("unsupported_type", detail)))
         return Review(refused=blamed or self._first_to_fail(group, parsed.errors[0], context))
+
+    def _parse_group(self, group: Region, context: Context) -> Parsed:
+        """Most groups outlast a new analysis or a rewrite elsewhere, and a name keeps its meaning."""
+        border = frozenset(map(context.analysis.describe, (*group.inputs, *group.outputs)))
+        key = tuple(map(name_of, group.nodes)), tuple(map(name_of, group.constants)), border
+        if key not in self._groups:
+            (self._groups[key],) = self._parse([group], context)
+        return self._groups[key]
 
     def _first_to_fail(self, group: Region, error: ParseError, context: Context) -> dict[str, Refusal]:
         """For an error that names no node: bisect for the shortest start of the group that fails."""

@@ -16,6 +16,7 @@ from seamline.backends.tensorrt.rewrites.masks.rule import MASKED_ROWS
 from seamline.backends.tensorrt.rewrites.narrow_types import CAST_BYTES_FIRST, REDUCE_FLAGS
 from seamline.backends.tensorrt.rewrites.norms import UNFUSE_NORM
 from seamline.backends.tensorrt.rewrites.sequences import UNPACK_SEQUENCE
+from seamline.backends.tensorrt.rewrites.slice_axes import SPELL_OUT_AXES
 from seamline.graph.rewrite import Rule
 
 # Where two rules match a node, the earlier one wins.
@@ -26,6 +27,7 @@ RULES: tuple[Rule, ...] = (
     LIFT_RESIZE,
     CAST_BYTES_FIRST,
     REDUCE_FLAGS,
+    SPELL_OUT_AXES,
     DFT_AS_MATMUL,
     UNFUSE,
     UNFUSE_NORM,
