@@ -46,7 +46,8 @@ def main():
         summary = report.summary
         size = sum(partition.engine_bytes or 0 for partition in report.partitions) / 1e6
         print(
-            f"| {name} | {summary.nodes:,} | {summary.engines} | {summary.flop_share:.2%} | {summary.weight_share:.2%} "
+            f"| {name} | {summary.nodes:,} | {summary.engines} "
+            f"| {summary.flop_share:.2%} | {summary.weight_share:.2%} "
             f"| {size:.1f} | {len(report.repairs)} | {report.verification.outcome} | {seconds:.1f} |",
             flush=True,
         )

@@ -115,13 +115,15 @@ def main():
         first = first or seconds
         print(
             f"{count:,} nodes: the job {seconds:.1f} s ({seconds / first:.1f} times the first), "
-            f"one search {time_search(nodes)[0]:.2f} s, {len(report.partitions):,} partitions. {report.timings}"
+            f"one search {time_search(nodes)[0]:.2f} s, "
+            f"{len(report.partitions):,} partitions. {report.timings}"
         )
     for seed in range(arguments.fx_graphs):
         nodes, ends = random_graph(3000, seed)
         (ours, count), (theirs, their_count) = time_search(nodes), time_fx(nodes, ends)
         print(
-            f"3,000 nodes: {count} partitions in {ours * 1000:.0f} ms; torch.fx {their_count} in {theirs:.1f} s, "
+            f"3,000 nodes: {count} partitions in {ours * 1000:.0f} ms; "
+            f"torch.fx {their_count} in {theirs:.1f} s, "
             f"{theirs / ours:.0f} times as long"
         )
 

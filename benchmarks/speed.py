@@ -3,8 +3,9 @@
     pip install huggingface_hub torch transformers polygraphy
     python -m benchmarks.speed [--rounds 3] [PATTERN ...]
 
-Each round has a new service, so its caches are empty. Jobs are timed from submission to report, on a model that
-is already uploaded. Memory is the anonymous resident memory of all processes, sampled. Medians are printed.
+Each round has a new service, so its caches are empty. Jobs are timed from submission to report, on a
+model that is already uploaded. Memory is the anonymous resident memory of all processes, sampled.
+Medians are printed.
 """
 
 import argparse
@@ -185,7 +186,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     print(
-        "| Model | Polygraphy s | Bare builds s | Seamline s | / Polygraphy | / bare | Retrained / bare | Repeat s "
+        "| Model | Polygraphy s | Bare builds s | Seamline s | / Polygraphy | / bare "
+        "| Retrained / bare | Repeat s "
         "| Plan s | Polygraphy's capability s | Memory growth MB | Bare peak + 3 x weights MB | Stages s |"
     )
     print("|---" * 13 + "|")

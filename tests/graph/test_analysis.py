@@ -22,7 +22,8 @@ def analysed(body, inputs="float[N,4] x", observations=()):
 
 
 def branch(then, otherwise, condition="c"):
-    return f"[n] y = If({condition}) <then_branch = a () => (float[] p) {{ p = {then} }}, else_branch = b () => (float[] q) {{ q = {otherwise} }}>"
+    return f"""[n] y = If({condition}) <then_branch = a () => (float[] p) {{ p = {then} }},
+        else_branch = b () => (float[] q) {{ q = {otherwise} }}>"""
 
 
 DATA = "t = ReduceMax<keepdims=0>(x) k = Cast<to=7>(t) ks = Unsqueeze(k, at0) c = Greater(k, zero)"
@@ -122,21 +123,24 @@ def steps(number):
         st.just(f"{after} = Concat<axis=0>({before}, x)"),
         st.builds(
             lambda m: (
-                f"{rows} {const('m', m)} r{number} = Mod(n{number}, m{number}) f{number} = Sub(m{number}, r{number})"
+                f"{rows} {const('m', m)} r{number} = Mod(n{number}, m{number}) "
+                f"f{number} = Sub(m{number}, r{number})"
                 f" p{number} = Concat<axis=0>(at0, at0, f{number}, at0) {after} = Pad({before}, p{number})"
             ),
             st.integers(2, 5),
         ),
         st.builds(
             lambda k: (
-                f"{rows} {const('k', k)} e{number} = Equal(n{number}, k{number}) w{number} = Where(e{number}, at3, at1)"
+                f"{rows} {const('k', k)} e{number} = Equal(n{number}, k{number}) "
+                f"w{number} = Where(e{number}, at3, at1)"
                 f" p{number} = Concat<axis=0>(w{number}, at1) {after} = Tile({before}, p{number})"
             ),
             st.integers(-1, 9),
         ),
         st.builds(
             lambda k: (
-                f"{rows} {const('k', k)} d{number} = Sub(k{number}, n{number}) {after} = Slice({before}, d{number}, n{number})"
+                f"{rows} {const('k', k)} d{number} = Sub(k{number}, n{number}) "
+                f"{after} = Slice({before}, d{number}, n{number})"
             ),
             small,
         ),

@@ -41,7 +41,8 @@ GRAPHS = {
         [(TRT, {"a"}), (ORT, {"s"}), (TRT, {"wide", "thin", "grow", "join"})],
     ),
     "a branch that narrows before the cut": (
-        "[a] a = Relu(x) [b] b = Neg(a) [s] s = Sin(b) [wide] w = Concat<axis=1>(a, a) [thin] t = ReduceSum(w)"
+        "[a] a = Relu(x) [b] b = Neg(a) [s] s = Sin(b)"
+        "[wide] w = Concat<axis=1>(a, a) [thin] t = ReduceSum(w)"
         "[grow] g = Concat<axis=0>(t, t) [join] y = Mul(s, g)",
         [(TRT, {"a", "b", "wide", "thin"}), (ORT, {"s"}), (TRT, {"grow", "join"})],
     ),
@@ -74,7 +75,8 @@ def test_groups_and_numbers(pipeline, name):
     ],
 )
 def test_a_conv_whose_weight_is_computed(pipeline, weight, groups):
-    text = f"m (float[1,2,6,6] x, float[3,2,3,3] k) => (float[1,3,4,4] y) {{ [w] w = {weight} [conv] y = Conv(x, w) }}"
+    text = f"""m (float[1,2,6,6] x, float[3,2,3,3] k) => (float[1,3,4,4] y) {{
+        [w] w = {weight} [conv] y = Conv(x, w) }}"""
     result = pipeline(parse(text, fixed=noise(3, 2, 3, 3)), **AS_UPLOADED)
     assert result.groups == groups
     result.check({"x": noise(1, 2, 6, 6), "k": noise(3, 2, 3, 3)})
@@ -84,7 +86,8 @@ def test_a_conv_whose_weight_is_computed(pipeline, weight, groups):
 def test_a_row_mask_followed_by_a_sum(pipeline, backend):
     model = parse(
         """m (float[N,4] x) => (float[4] y) {
-            [score] s = ReduceSum<keepdims=0>(x, one) [mask] m = Greater(s, zero) [rows] r = Compress<axis=0>(x, m)
+            [score] s = ReduceSum<keepdims=0>(x, one) [mask] m = Greater(s, zero)
+            [rows] r = Compress<axis=0>(x, m)
             [project] p = MatMul(r, w) [sum] y = ReduceSum<keepdims=0>(p, first) }""",
         one=[1],
         first=[0],
@@ -134,7 +137,8 @@ def test_a_shape_crosses_rather_than_the_large_tensor_that_it_measures(pipeline)
 
 CHAIN = parse(
     """m (float[64,64] x) => (float[64,64] y) {
-        [first] a = MatMul(x, w) ["block/s1"] b = Sin(a) [lone] c = Relu(b) ["block/s2"] d = Sin(c) [last] y = MatMul(d, w) }""",
+        [first] a = MatMul(x, w) ["block/s1"] b = Sin(a) [lone] c = Relu(b)
+            ["block/s2"] d = Sin(c) [last] y = MatMul(d, w) }""",
     w=noise(64, 64),
 )
 
@@ -179,7 +183,8 @@ def test_excluding_a_node_that_is_not_there_is_an_error(pipeline):
 def test_integer_quantisation_is_advised_against(pipeline):
     model = parse(
         """m (float[64,64] x) => (float[64,64] y) {
-            q, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(q, w, z) f = Cast<to=1>(i) y = Mul(f, s) }""",
+            q, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(q, w, z)
+            f = Cast<to=1>(i) y = Mul(f, s) }""",
         w=np.ones((64, 64), np.int8),
     )
     summary = pipeline(model, kind="plan").report.summary

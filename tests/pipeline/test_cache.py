@@ -11,7 +11,8 @@ from tests.pipeline.harness import noise, parse
 from tests.pipeline.test_repair import RESIZED_RECURRENCE
 
 LAYERS = """m (float[N,16] x) => (float[N,16] y) {
-    [first] h = MatMul(x, w1) [leak] a = LeakyRelu<alpha=0.1>(h) [s] s = Sin(a) [second] y = MatMul(s, w2) }"""
+    [first] h = MatMul(x, w1) [leak] a = LeakyRelu<alpha=0.1>(h) [s] s = Sin(a)
+    [second] y = MatMul(s, w2) }"""
 OPTIONS = {"targets": ["sm86"], "dims": {"N": [1, 2, 4]}, "exclude_ops": ["Sin"], "min_partition_size": 1}
 LENGTHS = {"targets": ["sm86"], "dims": {"L": [2, 4, 8]}, "min_partition_size": 1}
 

@@ -34,7 +34,8 @@ def test_ranges_carry_through_to_a_boundary(pipeline):
 def test_a_size_that_falls_as_its_input_grows_is_bounded_by_its_extremes(pipeline):
     model = parse(
         """m (float[N,4] x) => (float[M] y) {
-            n = Shape<end=1>(x) r = Mod(n, five) k = Sub(five, r) t = ReduceSum<keepdims=0>(x) e = Expand(t, k)
+            n = Shape<end=1>(x) r = Mod(n, five) k = Sub(five, r) t = ReduceSum<keepdims=0>(x)
+            e = Expand(t, k)
             s = Sin(e) y = Relu(s) }""",
         five=[5],
     )
@@ -44,7 +45,8 @@ def test_a_size_that_falls_as_its_input_grows_is_bounded_by_its_extremes(pipelin
 def test_non_zero_in_the_middle_gives_engines_on_both_sides(pipeline):
     model = parse(
         """m (float[N,16] x) => (float[K,16] y) {
-            [a] a = MatMul(x, w) [r] r = Relu(a) [nz] i = NonZero(r) [t] t = Transpose(i) [c] c = Cast<to=1>(t)
+            [a] a = MatMul(x, w) [r] r = Relu(a) [nz] i = NonZero(r)
+            [t] t = Transpose(i) [c] c = Cast<to=1>(t)
             [b] y = MatMul(c, v) }""",
         w=noise(16, 16),
         v=noise(2, 16),
@@ -60,7 +62,8 @@ def test_non_zero_in_the_middle_gives_engines_on_both_sides(pipeline):
 
 def test_what_non_max_suppression_leaves_is_bounded_by_its_own_limit(pipeline):
     model = parse(
-        "m (float[1,N,4] b, float[1,2,N] s) => (int64[K,3] y) { k = NonMaxSuppression(b, s, most) y = Add(k, k) }",
+        "m (float[1,N,4] b, float[1,2,N] s) => (int64[K,3] y) "
+        "{ k = NonMaxSuppression(b, s, most) y = Add(k, k) }",
         most=[5],
     )
     result = pipeline(model, dims={"N": [1, 20, 50]}, min_partition_size=1)

@@ -1,4 +1,4 @@
-"""Making a model's random operators give the same numbers on every run, so that two models can be compared."""
+"""Making a model's random operators give the same numbers on every run, so that results can be compared."""
 
 from __future__ import annotations
 

@@ -196,7 +196,8 @@ class Reference:
             ]:
                 example = {"values": {value.name: {"min": [1] * len(roots), "max": [256] * len(roots)}}}
                 return MissingRangeError(
-                    f"The contents of '{value.name}' set a shape. Send samples, or a range like {json.dumps(example)}."
+                    f"The contents of '{value.name}' set a shape. "
+                    f"Send samples, or a range like {json.dumps(example)}."
                 )
         return SamplesNeededError(
             f"No generated input suits the model, so nothing can be verified. {rejected.skipped} "

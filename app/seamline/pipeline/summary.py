@@ -62,7 +62,8 @@ def _verdict(job: Job, engines: int, accelerated: int, share: float, fallbacks: 
         return f"{holders} {verb} the whole model."
     rest = f"{_count(fallbacks, 'node')} {'stays' if fallbacks == 1 else 'stay'} in ONNX Runtime"
     if share < _WORTHWHILE_SHARE:
-        return f"This model is not worth compiling: {holders} {verb} only {percent(share)} of the work, and {rest}."
+        little = f"{holders} {verb} only {percent(share)} of the work"
+        return f"This model is not worth compiling: {little}, and {rest}."
     return f"{holders} {verb} {percent(share)} of the work; {rest}."
 
 

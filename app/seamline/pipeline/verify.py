@@ -184,7 +184,7 @@ def _explain(outcome: Outcome, comparisons: Sequence[Comparison], count: int) ->
         error = first.detail or f"It is off by up to {first.max_abs_error:.3g}."
         return f"{place} does not match the uploaded model. {error}"
     noise = f" by up to {first.noise:.3g}" if first.noise else ""
-    text = f"The model is ill-conditioned: rounding alone moves {place}{noise}, so the tolerance cannot judge it."
+    text = f"The model is ill-conditioned: rounding alone moves {place}{noise}, so it cannot be judged."
     if all(each.outcome == "passed" for each in comparisons if each.partition):
         text += " On the reference's own tensors, every partition matches."
     return text
