@@ -98,3 +98,11 @@ def test_the_quota_counts_models_and_artifacts_and_deleting_frees_it_at_once(ope
     store.jobs.delete(PROJECT, job.id)
     add_model(store, bytes(10))
     assert store.projects.usage(PROJECT).stored_bytes == 15
+
+
+def test_fetching_over_a_linked_file_leaves_the_stored_one_whole(store, tmp_path):
+    (tmp_path / "first").write_bytes(b"first")
+    (tmp_path / "second").write_bytes(b"second")
+    first, second = (store.blobs.put("a", tmp_path / name, final=True) for name in ("first", "second"))
+    store.blobs.fetch("a", second.sha256, tmp_path / "first")
+    assert store.blobs.read("a", first.sha256) == b"first"

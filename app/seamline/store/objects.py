@@ -67,8 +67,9 @@ class Objects:
 
     def get(self, location: str, into: Path) -> None:
         with translated():
-            # It may be a link to a stored object.
-            into.unlink(missing_ok=True)
+            # Writing to a file that `put` linked would change the stored object.
+            if into.exists() and into.stat().st_nlink > 1:
+                into.unlink()
             if self.folder is not None and (self.folder / location).is_file():
                 # The kernel copies several times faster than a stream through Python.
                 shutil.copyfile(self.folder / location, into)
