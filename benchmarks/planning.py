@@ -10,13 +10,15 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 import seamline
+from seamline.graph.collector import collector_paused
 from seamline.partition.narrow import Link, narrow
 from seamline.partition.search import Problem, search
 
-TAKEN = ["Add", "Mul", "Relu", "Tanh"]
+TAKEN = ["Add", "Mul", "Relu", "MatMul"]
 REFUSED_SHARE = 0.02
 WINDOW = 8
 
@@ -29,23 +31,29 @@ def random_graph(count, seed):
         op = "Sin" if draw.random() < REFUSED_SHARE else draw.choice(TAKEN)
         arity = 2 if op in ("Add", "Mul") else 1
         nodes.append((op, [max(-1, number - draw.randint(1, WINDOW)) for _ in range(arity)]))
-    # One sum over the loose ends of each stretch keeps every node alive, with few outputs.
     read = {producer for _, producers in nodes for producer in producers}
     return nodes, [number for number in range(count) if number not in read]
 
 
 def write_model(nodes, ends, path):
     steps = [
-        onnx.helper.make_node(op, [f"t{producer}" for producer in producers], [f"t{number}"], f"n{number}")
+        onnx.helper.make_node(
+            op,
+            [f"t{producer}" for producer in producers] + ["w"] * (op == "MatMul"),
+            [f"t{number}"],
+            f"n{number}",
+        )
         for number, (op, producers) in enumerate(nodes)
     ]
+    # One sum over the loose ends of each stretch keeps every node alive, with few outputs.
     groups = [ends[start : start + 50] for start in range(0, len(ends), 50)]
     steps += [onnx.helper.make_node("Sum", [f"t{end}" for end in own], [f"y{own[0]}"]) for own in groups]
     tensors = [
         onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["N", 64])
         for name in ("t-1", *(f"y{own[0]}" for own in groups))
     ]
-    graph = onnx.helper.make_graph(steps, "random", tensors[:1], tensors[1:])
+    weight = onnx.numpy_helper.from_array(np.eye(64, dtype=np.float32), "w")
+    graph = onnx.helper.make_graph(steps, "random", tensors[:1], tensors[1:], [weight])
     onnx.save(
         onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 18)]), path
     )
@@ -62,8 +70,9 @@ def time_search(nodes):
             consumers[producer].append(number)
     links = [Link(number, own, 256) for number, own in enumerate(consumers)]
     start = time.perf_counter()
-    stages = search(problem)
-    narrow(problem, stages, links)
+    with collector_paused():  # As in a job.
+        stages = search(problem)
+        narrow(problem, stages, links)
     return time.perf_counter() - start, sum(stages.kinds)
 
 
@@ -76,7 +85,7 @@ def time_fx(nodes, ends):
         "Add": operator.add,
         "Mul": operator.mul,
         "Relu": torch.relu,
-        "Tanh": torch.tanh,
+        "MatMul": torch.t,
         "Sin": torch.sin,
     }
     graph = torch.fx.Graph()
@@ -101,7 +110,7 @@ def main():
     parser.add_argument("--backend", default="op-list")
     parser.add_argument("--fx-graphs", type=int, default=3)
     arguments = parser.parse_args()
-    options = {"backend": arguments.backend, "dims": {"N": [1, 8, 64]}, "exclude_ops": ["Sin"]}
+    options = {"backend": arguments.backend, "dims": {"N": [1, 1024, 4096]}, "exclude_ops": ["Sin"]}
     if arguments.backend == "op-list":
         options["backend_options"] = {"ops": [*TAKEN, "Sum"]}
     first = None

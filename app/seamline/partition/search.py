@@ -40,10 +40,12 @@ def search(problem: Problem) -> Stages:
         for producer in producers:
             consumers[producer].append(node)
     present = sorted(set(problem.kinds))
-    urgency = _stages_ahead(problem, consumers)
     # With two kinds and no fences, only the first stage is a choice, so trying each is exact.
-    candidates = [_sweep(problem, consumers, urgency, [first]) for first in present]
-    if (len(present) > 2 or problem.fences) and len(problem.kinds) <= _EXACT_NODES:
+    has_choices = len(present) > 2 or bool(problem.fences)
+    urgency = _stages_ahead(problem, consumers) if has_choices else [0] * len(consumers)
+    openings = {kind for kind, own in zip(problem.kinds, problem.producers, strict=True) if not own}
+    candidates = [_sweep(problem, consumers, urgency, [first]) for first in sorted(openings)]
+    if has_choices and len(problem.kinds) <= _EXACT_NODES:
         candidates.append(_sweep(problem, consumers, urgency, _shortest_order(problem, present)))
     kinds, earliest = min(candidates, key=lambda found: _size(found[0]), default=([], []))
     return Stages(kinds, earliest, _latest(problem, consumers, kinds))

@@ -52,7 +52,7 @@ class Part:
 
     @property
     def is_reduced(self) -> bool:
-        return self.given is not self.exact
+        return self.lowered is not None and self.lowered.model is not self.exact
 
     @property
     def needs_engine(self) -> bool:
