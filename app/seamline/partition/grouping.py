@@ -11,7 +11,7 @@ from seamline.graph.analysis import Analysis
 from seamline.graph.cost import Costs
 from seamline.graph.edges import reads
 from seamline.graph.extract import region_of
-from seamline.partition.narrow import Link, narrow
+from seamline.partition.narrow import Link, Solved, narrow
 from seamline.partition.plan import Group, check_groups
 from seamline.partition.search import REMAINDER, Problem, search
 
@@ -39,6 +39,7 @@ class Grouper:
                 self._readers.setdefault(value, []).append(number)
         self._repeatable = [node in analysis.repeatable for node in self.nodes]
         self.producers: list[set[int]] = [set() for _ in self.nodes]
+        self._solved: Solved = {}
         self._links = []
         for number, node in enumerate(self.nodes):
             for value in node.outputs:
@@ -60,7 +61,7 @@ class Grouper:
             producers[after] = producers[after] | {before}
         problem = Problem(kinds, producers, fences)
         stages = search(problem)
-        home = narrow(problem, stages, self._links)
+        home = narrow(problem, stages, self._links, self._solved)
         places = self._places(kinds, stages.kinds, home)
         groups = self._assemble(places, home, [executors[kind] for kind in stages.kinds])
         groups = self._with_constant_outputs(groups, executors[REMAINDER])

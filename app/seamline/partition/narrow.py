@@ -9,13 +9,15 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from seamline.partition.search import Problem, Stages
 
 # A cut is not linear in time, so a larger tangle goes early or late as a whole.
 _LARGEST_EXACT = 5000
+
+Solved = dict[Hashable, Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -33,17 +35,23 @@ class _Tangle:
 
     nodes: list[int] = field(default_factory=list)
     forces: list[tuple[int, int]] = field(default_factory=list)
-    gains: list[tuple[int, list[int]]] = field(default_factory=list)
+    gains: list[tuple[int, tuple[int, ...]]] = field(default_factory=list)
     """Bytes saved when all of these nodes are late."""
-    losses: list[tuple[int, list[int]]] = field(default_factory=list)
+    losses: list[tuple[int, tuple[int, ...]]] = field(default_factory=list)
     """Bytes lost when any of these nodes is late."""
 
 
-def narrow(problem: Problem, stages: Stages, links: Iterable[Link]) -> list[int]:
-    """The stage of each node."""
+def narrow(
+    problem: Problem, stages: Stages, links: Iterable[Link], solved: Solved | None = None
+) -> list[int]:
+    """The stage of each node. `solved` carries answers over to a later call, where most tangles recur."""
+    solved = {} if solved is None else solved
     chosen = list(stages.earliest)
     for tangle in _untangle(_terms(problem, stages, links)):
-        for node in _late_nodes(tangle):
+        key = tuple(map(tuple, (tangle.nodes, tangle.forces, tangle.gains, tangle.losses)))
+        if (late := solved.get(key)) is None:
+            late = solved[key] = _late_nodes(tangle)
+        for node in late:
             chosen[node] = stages.latest[node]
     return chosen
 
@@ -59,7 +67,7 @@ def _terms(problem: Problem, stages: Stages, links: Iterable[Link]) -> _Tangle:
                 whole.forces.append((producer, consumer))
     for link in links if free else ():
         ends = (link.producer, *link.consumers)
-        if link.size and link.consumers and (movable := [node for node in ends if node in free]):
+        if link.size and link.consumers and (movable := tuple(node for node in ends if node in free)):
             if len({late[node] for node in ends}) == 1:
                 whole.gains.append((link.size, movable))
             if len({early[node] for node in ends}) == 1:
