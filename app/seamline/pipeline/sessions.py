@@ -43,7 +43,7 @@ class Session:
     def _open(self) -> HostSession:
         options = onnxruntime.SessionOptions()
         # Sessions here run a few times each, on shapes that differ: planning for reuse only costs.
-        options.enable_mem_pattern = options.enable_cpu_mem_arena = False
+        options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_prepacking", "1")
         # Builds run beside these sessions, and need the cores that spinning threads would burn.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
