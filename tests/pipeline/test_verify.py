@@ -155,6 +155,19 @@ def test_fp16_halves_the_weights_keeps_the_types_and_is_reported(pipeline):
     half.check({"x": noise(4, 1024)}, tolerance=1e-2)
 
 
+def test_an_early_partition_whose_rounding_is_amplified_stays_in_fp32_and_the_rest_is_reduced(pipeline):
+    model = parse(
+        """m (float[4,32] x) => (float[4,32] y) {
+            a = MatMul(x, w) b = Mul(a, gain) s = Sin(b) y = MatMul(s, w) }""",
+        w=noise(32, 32) / 6,
+        gain=np.float32(500),
+    )
+    report = pipeline(model, precision="fp16", exclude_ops=["Mul", "Sin"], min_partition_size=1).report
+    assert [partition.precision for partition in report.partitions] == ["fp32", "fp32", "fp16"]
+    assert (report.verification.outcome, report.precision.achieved) == ("passed", "mixed")
+    assert "FP32 is kept in p0" in report.notes[0]
+
+
 def test_bf16_comes_with_a_twin_that_a_cpu_can_run(pipeline):
     result = pipeline(LAYERS, precision="bf16", **CUT)
     assert result.report.partitions[0].built_from == "parts/p0.bf16.onnx"

@@ -28,18 +28,30 @@ def reduce_precision(
     """`parts` have built in FP32, which is what remains of one that cannot be reduced."""
     job = parts[0].study.job
     truths = _boundary_tensors(parts, reference)
+    label, exact = job.options.precision.upper(), functools.cache(lambda: verify(job, parts, reference))
     for share in _SHARES:
-        job.journal.enter("build", f"Converting to {job.options.precision.upper()}")
+        job.journal.enter("build", f"Converting to {label}")
         lowered = [_lower(part, truths, share, forge) if part.group.accelerated else part for part in parts]
         job.journal.enter("verify", "Verifying with half-precision rounding")
-        verification = verify(job, lowered, reference)
-        if verification.outcome != "failed":
-            return lowered, verification
-        if share == _SHARES[0] and (exact := verify(job, parts, reference)).outcome == "failed":
-            break
-    else:
-        job.journal.note(f"{job.options.precision.upper()} missed the tolerance end to end, so FP32 is kept.")
-    return list(parts), exact
+        for start in _starts(lowered):
+            mixed = [*parts[:start], *lowered[start:]]
+            verification = verify(job, mixed, reference)
+            if verification.outcome != "failed":
+                if kept := [part.id for part in lowered[:start] if part.is_reduced]:
+                    job.journal.note(
+                        f"FP32 is kept in {', '.join(kept)}: later partitions amplify its rounding."
+                    )
+                return mixed, verification
+            if exact().outcome == "failed":
+                return list(parts), exact()
+    job.journal.note(f"{label} missed the tolerance end to end, so FP32 is kept.")
+    return list(parts), exact()
+
+
+def _starts(lowered: Sequence[Part]) -> list[int]:
+    """Where half precision may begin. Early rounding is amplified most, and going back costs no build."""
+    reduced = [position for position, part in enumerate(lowered) if part.is_reduced]
+    return sorted({0, *reduced[1:2], *reduced[1:][-1:]})
 
 
 def _boundary_tensors(parts: Sequence[Part], reference: Reference) -> list[Tensors]:
