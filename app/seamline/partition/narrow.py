@@ -48,7 +48,7 @@ def narrow(
     solved = {} if solved is None else solved
     chosen = list(stages.earliest)
     for tangle in _untangle(_terms(problem, stages, links)):
-        key = tuple(map(tuple, (tangle.nodes, tangle.forces, tangle.gains, tangle.losses)))
+        key = tuple(tangle.nodes), tuple(tangle.forces), tuple(tangle.gains), tuple(tangle.losses)
         if (late := solved.get(key)) is None:
             late = solved[key] = _late_nodes(tangle)
         for node in late:
