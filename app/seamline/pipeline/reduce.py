@@ -36,7 +36,9 @@ def reduce_precision(
         for start in _starts(lowered):
             mixed = [*parts[:start], *lowered[start:]]
             verification = verify(job, mixed, reference)
-            if verification.outcome != "failed":
+            # Half precision must not turn a model that passes into one that cannot be judged.
+            worse = verification.outcome == "inconclusive" and exact().outcome == "passed"
+            if verification.outcome != "failed" and not worse:
                 if kept := [part.id for part in lowered[:start] if part.is_reduced]:
                     job.journal.note(
                         f"FP32 is kept in {', '.join(kept)}: later partitions amplify its rounding."
