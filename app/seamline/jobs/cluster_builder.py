@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seamline.errors import JobCancelledError, NoWorkerError, error_from
+from seamline.export.archive import sha256_of
 from seamline.jobs.patience import Patience
 from seamline.jobs.shared_build import build_queue, build_queues, moved, store_outcome
 from seamline.jobs.site import Site
 from seamline.jobs.workflows import Workflows
 from seamline.schema.build import BuildRequest, BuildResult
-from seamline.store.blobs import file_sha256
 from seamline.store.builds import BuildId, Order, Outcome
 from seamline.store.queue import Claim
 from seamline.store.submissions import digest
@@ -71,7 +71,7 @@ class ClusterBuilder:
         return build_queue(self._site.advert, request.backend, request.targets)
 
     def _describe(self, request: BuildRequest) -> _Build:
-        inputs = {path: file_sha256(path) for path in (request.onnx, request.weights) if path is not None}
+        inputs = {path: sha256_of(path) for path in (request.onnx, request.weights) if path is not None}
         queue = self._queue(request)
         # A timing cache changes how long a build takes, not whether its engine will do.
         settings = request.model_dump(mode="json", exclude={"onnx", "weights", "engine", "timing_cache"})

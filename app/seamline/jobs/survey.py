@@ -12,11 +12,11 @@ from pathlib import Path
 
 import seamline
 from seamline.errors import InputError, choices
+from seamline.export.archive import sha256_of
 from seamline.isolation import Child
 from seamline.schema.device import Device
 from seamline.schema.job import Worker, WorkerBackend
 from seamline.store import ServiceSettings
-from seamline.store.blobs import file_sha256
 
 SOURCE = "seamline-source"
 
@@ -63,7 +63,7 @@ def _versions(settings: ServiceSettings) -> dict[str, str]:
             versions[name] = version(name)
     for path in (*settings.custom_op_libraries, *settings.tensorrt_plugins):
         try:
-            versions[str(path)] = file_sha256(path)[:16]
+            versions[str(path)] = sha256_of(path)[:16]
         except OSError as error:
             raise InputError(f"Cannot read the library {path}: {error.strerror}.") from None
     return versions

@@ -13,6 +13,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from seamline.errors import DamagedFileError, NotFoundError
+from seamline.export.archive import sha256_of
 from seamline.store.database import Database, Now
 from seamline.store.objects import Objects
 from seamline.store.tables import blobs
@@ -24,11 +25,6 @@ PREFIX = "projects"
 class Blob:
     sha256: str
     size: int
-
-
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Blobs:
@@ -43,7 +39,7 @@ class Blobs:
 
         `final` promises that nobody writes to the file again, so that a folder can link it and not copy it.
         """
-        blob = Blob(sha256 or file_sha256(source), source.stat().st_size)
+        blob = Blob(sha256 or sha256_of(source), source.stat().st_size)
         if self.keep(project, blob.sha256):
             return blob
         # No location is used twice, so a sweep that is removing an earlier copy cannot hit this one.
@@ -81,7 +77,7 @@ class Blobs:
         """Copy a blob to a file, and check it."""
         try:
             self._objects.get(self._row(project, sha256).location, into)
-            if file_sha256(into) != sha256:
+            if sha256_of(into) != sha256:
                 raise DamagedFileError(
                     f"The stored file {sha256[:12]} is damaged. If it is a model or dataset, upload it again."
                 )

@@ -11,10 +11,11 @@ from typing import Any, Generic, TypeVar
 import sqlalchemy as sa
 
 from seamline.errors import ConflictError, InputError, NotFoundError
+from seamline.export.archive import sha256_of
 from seamline.schema.description import DatasetDescription, Inspection
 from seamline.schema.job import Dataset, Model, Page
 from seamline.store import tables
-from seamline.store.blobs import Blobs, file_sha256
+from seamline.store.blobs import Blobs
 from seamline.store.database import Database, Now, moment
 from seamline.store.projects import Projects
 
@@ -90,7 +91,7 @@ class _Sources(Generic[T]):
         return str(name)
 
     def _add(self, project: str, path: Path, name: str, sha256: str | None, **columns: Any) -> T:
-        sha256 = sha256 or file_sha256(path)
+        sha256 = sha256 or sha256_of(path)
         if known := self.touch(project, sha256, name):
             return known
         self._projects.check_total(self._projects.usage(project).stored_bytes + path.stat().st_size)
