@@ -1,11 +1,14 @@
 import pytest
+from typer.testing import CliRunner
 
 from seamline.cli.flags import Flags
+from seamline.cli.main import create_app
 from seamline.cli.options import combine
 from seamline.cli.options_file import beside, read_options
 from seamline.cli.ranges import flags_for
 from seamline.errors import InvalidOptionsError
 from seamline.schema.options import Gates, Options
+from tests.cli.commands import seamline
 
 MEANT = {
     "precision": "fp16",
@@ -127,6 +130,37 @@ def test_flags_win_over_the_file_key_by_key_and_leave_it_unchanged():
     options = combine(from_file, Flags(dim=["b=3"], max_error=1))
     assert options == Options.parse({"dims": {"a": 1, "b": 3}, "gates": {"max_engines": 1, "max_error": 1}})
     assert from_file == {"dims": {"a": 1, "b": 2}, "gates": {"max_engines": 1}}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("--no-fallback-op", ""),
+        ("--no-fallback-op", "Conv", "--no-fallback-op", " , "),
+        ("--no-regression-against", ""),
+        ("--exclude-op", ""),
+        ("--exclude-node", ""),
+        ("--backend", ""),
+        ("--target", ","),
+        ("--export", " "),
+        ("--shapes", ""),
+    ],
+)
+def test_an_empty_flag_is_refused_by_name(arguments):
+    with pytest.raises(InvalidOptionsError, match=f"{arguments[0]} is empty"):
+        CliRunner().invoke(create_app(), ["plan", "net.onnx", *arguments], catch_exceptions=False)
+
+
+def test_an_empty_flag_is_wrong_usage():
+    assert "--no-fallback-op is empty" in seamline("plan", "net.onnx", "--no-fallback-op=", status=2).stderr
+
+
+def test_set_clears_a_gate_only_when_told_to():
+    from_file = {"gates": {"max_engines": 1, "no_fallback_ops": ["Conv"]}}
+    with pytest.raises(InvalidOptionsError, match="its value is empty"):
+        combine(from_file, Flags(settings=["gates.max_engines="]))
+    cleared = combine(from_file, Flags(settings=["gates.max_engines=null", "gates.no_fallback_ops=[]"]))
+    assert cleared.gates == Gates()
 
 
 def test_every_gate_has_a_flag():

@@ -9,11 +9,28 @@ from typing import Annotated, Any
 
 import typer
 
+from seamline.errors import InvalidOptionsError
+
 Many = list[str] | None
 
 
+def _refuse_empty(param: typer.CallbackParam, value: Any) -> Any:
+    """An unset shell variable must not clear what the options file says."""
+    for entry in value if isinstance(value, list) else [value]:
+        if isinstance(entry, str) and not entry.replace(",", "").strip():
+            raise InvalidOptionsError(f"{' or '.join(param.opts)} is empty. Give a value, or leave it out.")
+    return value
+
+
 def _flag(panel: str, names: str, metavar: str, text: str) -> Any:
-    return typer.Option(*names.split(), metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+    return typer.Option(
+        *names.split(),
+        metavar=metavar,
+        help=text,
+        rich_help_panel=panel,
+        show_default=False,
+        callback=_refuse_empty,
+    )
 
 
 _shapes = functools.partial(_flag, "Shapes")

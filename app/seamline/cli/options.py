@@ -62,6 +62,8 @@ def _setting(entry: str) -> tuple[tuple[str, ...], Any]:
     try:
         if not key or not equals:
             raise ValueError("write it like repair_budget.builds=50")
+        if not text.strip():
+            raise ValueError("its value is empty; to clear an option, write null or []")
         return tuple(key.strip().split(".")), parse_yaml(text)
     except ValueError as error:
         raise InvalidOptionsError(f"--set cannot read '{entry}': {error}.") from None
