@@ -73,6 +73,12 @@ def test_yaml_anchors_and_merges_work(tmp_path):
     assert combine(read_options(path), Flags()) == Options.parse(expected)
 
 
+def test_a_flag_changes_one_place_and_not_its_yaml_aliases(tmp_path):
+    (tmp_path / "o.yaml").write_text("dims:\n  a: &a {min: 1, max: 8}\n  b: *a")
+    options = combine(read_options(tmp_path / "o.yaml"), Flags(settings=["dims.a.max=9"]))
+    assert (options.dims["a"].max, options.dims["b"].max) == (9, 8)
+
+
 def test_the_file_beside_a_model_is_found_unless_there_are_two(tmp_path):
     model = tmp_path / "net.v2.onnx"
     assert beside(model) is None

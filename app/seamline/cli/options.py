@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -17,13 +16,16 @@ _COMMA_SEPARATED = {"backend", "targets", "exclude_ops", "exports", "no_fallback
 
 
 def combine(from_file: Mapping[str, Any], flags: Flags) -> Options:
-    data = copy.deepcopy(dict(from_file))
+    data = dict(from_file)
     for path, value in _overrides(flags):
         section = data
         for key in path[:-1]:
-            section = section.setdefault(key, {})
-            if not isinstance(section, dict):
+            inner = section.get(key, {})
+            if not isinstance(inner, dict):
                 raise InvalidOptionsError(f"'{'.'.join(path)}' cannot be set, because '{key}' has no keys.")
+            # A YAML alias may share this mapping with another key.
+            section[key] = dict(inner)
+            section = section[key]
         section[path[-1]] = value
     return Options.parse(data)
 
