@@ -39,6 +39,11 @@ def test_external_data_goes_along_and_nothing_else_in_the_folder_does(tmp_path):
     assert members(model_payload(path)) == members(model_payload(tmp_path)) == expected
 
 
+def test_a_subfolder_named_like_a_model_is_not_counted_as_one(tmp_path):
+    path = save_with_external_data(tmp_path / "model.onnx" / "model.onnx")
+    assert model_payload(tmp_path) == model_payload(path)
+
+
 def test_the_hash_follows_the_content_and_not_names_times_or_modes(tmp_path):
     first = save_with_external_data(tmp_path / "a" / "one.onnx")
     second = save_with_external_data(tmp_path / "b" / "two.onnx")

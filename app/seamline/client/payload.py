@@ -81,9 +81,8 @@ def _whole(path: Path, refusal: type[InputError]) -> Payload:
 
 
 def _models_in(folder: Path) -> list[str]:
-    names = (
-        path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.suffix.lower() == ".onnx"
-    )
+    models = (path for path in folder.rglob("*") if path.suffix.lower() == ".onnx" and not path.is_dir())
+    names = (path.relative_to(folder).as_posix() for path in models)
     return sorted(name for name in names if not is_litter(name) and "/." not in f"/{name}")
 
 
