@@ -49,6 +49,11 @@ def test_run_asks_for_inputs_and_never_overwrites_them(cut, inputs):
     assert np.load(inputs)["x"].size == 9
 
 
+def test_run_never_overwrites_the_bundle_in_a_jobs_folder(cut, inputs):
+    with pytest.raises(InputError, match="would overwrite"):
+        seamline("run", cut.path.parent, "-i", inputs, "-o", cut.path)
+
+
 def test_bench_on_a_cpu_says_that_no_engine_ran(cut):
     result = json.loads(seamline("bench", cut.path, "--seconds", 0, "--device", "cpu", "--json").stdout)
     (timing,) = result["timings"]

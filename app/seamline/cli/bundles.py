@@ -52,11 +52,8 @@ def run(
     from seamline.runtime import load
     from seamline.runtime.feeds import read_arrays, write_arrays
 
-    if (
-        output
-        and output.exists()
-        and any(given and given.exists() and output.samefile(given) for given in (bundle, inputs))
-    ):
+    read = (bundle, bundle / "bundle.zip", inputs)
+    if output and output.exists() and any(path and path.exists() and output.samefile(path) for path in read):
         raise InputError(f"--output would overwrite {output}, which this command reads. Choose another file.")
     feeds = read_arrays(inputs) if inputs else {}
     with load(bundle, device=device.value, strict=strict, **_libraries()) as session:
