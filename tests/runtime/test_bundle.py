@@ -1,6 +1,8 @@
+import errno
 import json
 import shutil
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -70,6 +72,17 @@ def test_a_wrong_manifest_is_refused_with_its_fault(folder, change, message):
     edit(folder, change)
     with pytest.raises(InvalidBundleError, match=message):
         load(zipped(folder))
+
+
+def test_an_unreadable_file_in_a_folder_is_refused_by_name(folder, monkeypatch):
+    # Root ignores a file's mode.
+    def deny(path, *_, **__):
+        raise PermissionError(errno.EACCES, "Permission denied", str(path))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", deny)
+        with pytest.raises(InvalidBundleError, match=r"Permission denied.*manifest\.json"):
+            load(folder)
 
 
 def test_fields_of_a_later_release_are_ignored(folder):

@@ -33,7 +33,11 @@ def open_bundle(path: Path) -> Iterator[tuple[Manifest, dict[str, Path]]]:
         # The folder of a job's artifacts.
         path = path / "bundle.zip"
     if path.is_dir():
-        yield _check_folder(path)
+        try:
+            checked = _check_folder(path)
+        except OSError as error:
+            raise InvalidBundleError(f"The bundle in {path} cannot be read: {error}.") from None
+        yield checked
         return
     with tempfile.TemporaryDirectory(prefix="seamline-bundle-") as folder:
         yield _unpack(path, Path(folder))
