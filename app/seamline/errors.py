@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import errno
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
@@ -226,6 +227,10 @@ class WorkerLostError(JobError):
 def error_from(code: str, detail: str) -> SeamlineError:
     """Rebuild an error that crossed a process or network boundary."""
     return _BY_CODE.get(code, SeamlineError)(detail)
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def choices(given: str, valid: Iterable[str]) -> str:

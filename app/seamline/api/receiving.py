@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import hashlib
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
-from seamline.errors import DiskFullError, InputError, SeamlineError
+from seamline.errors import DiskFullError, InputError, SeamlineError, is_disk_full
 
 _FIELD = b"file"
 # Parsing, hashing and writing leave the event loop in batches of this size.
@@ -108,9 +107,9 @@ class _Sink:
             self._file.close()
         except OSError as closing:
             error = error or closing
-            if error is closing and closing.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if error is closing and not is_disk_full(closing):
                 raise
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             raise DiskFullError(
                 "The server's disk is full. Its operator must free space in SEAMLINE_DATA_DIR."
             ) from None

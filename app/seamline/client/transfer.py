@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import hashlib
 import os
 import re
@@ -16,7 +15,14 @@ import httpx
 
 from seamline.client.connection import Connection, PassingFaultError, Retries, segment
 from seamline.client.payload import Payload
-from seamline.errors import ConflictError, DiskFullError, InputError, NotFoundError, SeamlineError
+from seamline.errors import (
+    ConflictError,
+    DiskFullError,
+    InputError,
+    NotFoundError,
+    SeamlineError,
+    is_disk_full,
+)
 from seamline.schema.api import SourceKind, Upload
 from seamline.schema.job import Artifact
 
@@ -114,7 +120,7 @@ def download(
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        kind = DiskFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
+        kind = DiskFullError if is_disk_full(error) else InputError
         raise kind(f"{target} cannot be written: {error.strerror}.") from None
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import hashlib
 import json
 import tempfile
@@ -15,7 +14,7 @@ from typing import IO
 
 from pydantic import ValidationError
 
-from seamline.errors import DiskFullError, InvalidBundleError
+from seamline.errors import DiskFullError, InvalidBundleError, is_disk_full
 from seamline.schema.base import explain
 from seamline.schema.manifest import FORMAT_VERSION, Manifest
 
@@ -75,7 +74,7 @@ def _unpack(path: Path, folder: Path) -> tuple[Manifest, dict[str, Path]]:
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         raise InvalidBundleError(f"{path} is damaged, or is no bundle.zip: {error}. {_AGAIN}") from None
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             raise DiskFullError(
                 f"{folder.parent} has no room for the bundle. Set TMPDIR, or unpack it and load the folder."
             ) from None
