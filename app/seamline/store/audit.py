@@ -6,10 +6,10 @@ import re
 
 import sqlalchemy as sa
 
-from seamline.errors import InputError
 from seamline.schema.access import AuditEntry
 from seamline.schema.job import Page
 from seamline.store.database import Database, Now, moment
+from seamline.store.paging import bad_cursor, read_page
 from seamline.store.tables import audit
 
 
@@ -29,11 +29,9 @@ class Audit:
         query = sa.select(audit).where(audit.c.project == project)
         if cursor:
             if not re.fullmatch(r"[0-9]{1,18}", cursor):
-                raise InputError("The cursor is not one of ours. Pass a page's next_cursor unchanged.")
+                raise bad_cursor()
             query = query.where(audit.c.id < int(cursor))
-        with self._database.read() as connection:
-            rows = connection.execute(query.order_by(audit.c.id.desc()).limit(limit + 1)).all()
-        return Page[AuditEntry](
-            items=tuple(AuditEntry(**row._asdict() | {"at": moment(row.at)}) for row in rows[:limit]),
-            next_cursor=str(rows[limit - 1].id) if len(rows) > limit else None,
-        )
+        query = query.order_by(audit.c.id.desc())
+        rows, next_cursor = read_page(self._database, query, limit, lambda row: str(row.id))
+        entries = tuple(AuditEntry(**row._asdict() | {"at": moment(row.at)}) for row in rows)
+        return Page[AuditEntry](items=entries, next_cursor=next_cursor)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from seamline.errors import ConflictError, InputError, NotFoundError, choices
+from seamline.errors import ConflictError, NotFoundError, choices
 from seamline.schema.job import Artifact, Delivery, Event, Job, JobRequest, Page, State
 from seamline.schema.options import Kind
 from seamline.schema.report import Report
@@ -16,6 +16,7 @@ from seamline.store import tables
 from seamline.store.blobs import Blobs
 from seamline.store.database import Database, moment
 from seamline.store.history import ACTIVE, History, read_job
+from seamline.store.paging import bad_cursor, read_page
 from seamline.store.projects import Projects
 from seamline.store.submissions import Submission, Submissions
 from seamline.store.tables import job_events, job_labels, jobs, webhook_deliveries
@@ -68,14 +69,10 @@ class Jobs:
             query = query.where(order == jobs.c.id)
         if cursor:
             if not re.fullmatch(r"job_[0-9a-f]+", cursor):
-                raise InputError("The cursor is not one of ours. Pass a page's next_cursor unchanged.")
+                raise bad_cursor()
             query = query.where(order < cursor)
-        with self._database.read() as connection:
-            rows = connection.execute(query.order_by(order.desc()).limit(limit + 1)).all()
-        return Page[Job](
-            items=tuple(read_job(row) for row in rows[:limit]),
-            next_cursor=rows[limit - 1].id if len(rows) > limit else None,
-        )
+        rows, next_cursor = read_page(self._database, query.order_by(order.desc()), limit, lambda row: row.id)
+        return Page[Job](items=tuple(map(read_job, rows)), next_cursor=next_cursor)
 
     def cancel(self, project: str, id: str) -> Job:
         """The job ends at once, and its worker then stops the work. An ended job stays as it is."""

@@ -10,13 +10,14 @@ from typing import Any, Generic, TypeVar
 
 import sqlalchemy as sa
 
-from seamline.errors import ConflictError, InputError, NotFoundError
+from seamline.errors import ConflictError, NotFoundError
 from seamline.export.archive import sha256_of
 from seamline.schema.description import DatasetDescription, Inspection
 from seamline.schema.job import Dataset, Model, Page
 from seamline.store import tables
 from seamline.store.blobs import Blobs
 from seamline.store.database import Database, Now, moment
+from seamline.store.paging import bad_cursor, read_page
 from seamline.store.projects import Projects
 
 T = TypeVar("T", Model, Dataset)
@@ -56,13 +57,9 @@ class _Sources(Generic[T]):
         query = sa.select(*self._columns).where(c.project == project)
         if cursor:
             query = query.where(sa.tuple_(c.created_at, c.id) < _position(cursor))
-        with self._database.read() as connection:
-            rows = connection.execute(query.order_by(c.created_at.desc(), c.id.desc()).limit(limit + 1)).all()
-        last = rows[limit - 1] if len(rows) > limit else None
-        return Page(
-            items=tuple(self._read(row) for row in rows[:limit]),
-            next_cursor=None if last is None else f"{last.created_at!r}_{last.id}",
-        )
+        query = query.order_by(c.created_at.desc(), c.id.desc())
+        rows, next_cursor = read_page(self._database, query, limit, lambda r: f"{r.created_at!r}_{r.id}")
+        return Page(items=tuple(map(self._read, rows)), next_cursor=next_cursor)
 
     def delete(self, project: str, id: str) -> None:
         """Ended jobs keep their artifacts. Raises `ConflictError` while a job needs the file."""
@@ -155,4 +152,4 @@ def _position(cursor: str) -> tuple[float, str]:
             return float(time), id
     except ValueError:
         pass
-    raise InputError("The cursor is not one of ours. Pass a page's next_cursor unchanged.")
+    raise bad_cursor()

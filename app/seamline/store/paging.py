@@ -1,0 +1,24 @@
+"""What the listings share: a page of rows, and the cursor that leads to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from seamline.errors import InputError
+from seamline.store.database import Database
+
+
+def read_page(
+    database: Database, query: sa.Select[Any], limit: int, cursor_of: Callable[[sa.Row[Any]], str]
+) -> tuple[Sequence[sa.Row[Any]], str | None]:
+    """The first rows of an ordered query and, if more follow, the cursor of the last of them."""
+    with database.read() as connection:
+        rows = connection.execute(query.limit(limit + 1)).all()
+    return rows[:limit], cursor_of(rows[limit - 1]) if len(rows) > limit else None
+
+
+def bad_cursor() -> InputError:
+    return InputError("The cursor is not one of ours. Pass a page's next_cursor unchanged.")
