@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
+from seamline.report.wording import printable
+
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
@@ -51,6 +53,6 @@ class _Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields = _fields(record)
         words = [record.getMessage(), *(str(fields[name]) for name in ("job_id",) if name in fields)]
-        text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(words))
+        text = printable(" ".join(words))
         line = f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():7} {text}"
         return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line

@@ -6,11 +6,12 @@ import re
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from seamline.api.guard import is_loopback
 from seamline.schema.access import PROJECT_PATTERN, Role
 from seamline.schema.base import Strict
+from seamline.schema.options import AnyCase
 from seamline.store.settings import ServiceSettings, Words
 
 
@@ -22,7 +23,6 @@ def check_provider_url(url: str) -> str:
 
 
 ProviderUrl = Annotated[str, AfterValidator(check_provider_url)]
-LowerCase = BeforeValidator(str.lower)
 
 
 class Grant(Strict):
@@ -55,8 +55,8 @@ class ApiSettings(ServiceSettings):
     max_link_seconds: int = Field(3600, gt=0, le=30 * 86_400)
 
     metrics_port: int | None = Field(None, ge=1, le=65535, description="Serves /metrics without a key.")
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], LowerCase] = "info"
-    log_format: Annotated[Literal["auto", "json", "text"], LowerCase] = "auto"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+    log_format: Annotated[Literal["auto", "json", "text"], AnyCase] = "auto"
 
     @field_validator("cors_origins")
     @classmethod

@@ -91,17 +91,15 @@ def list_keys(
     project: Annotated[str | None, typer.Option(show_default="all")] = None, data_dir: DataDir = None
 ) -> None:
     """List the keys, without their secrets."""
-    from seamline.report.wording import printable
+    from seamline.cli.terminal import show_table
 
     with _open_store(data_dir) as store:
         keys = store.keys.list(project)
-    rows = [("ID", "PROJECT", "ROLE", "STATE", "CREATED", "EXPIRES", "NAME")]
+    rows = []
     for key in keys:
         dates = (f"{key.created_at:%F}", f"{key.expires_at:%F}" if key.expires_at else "never")
-        rows.append((key.id, key.project, key.role, key.state, *dates, printable(key.name)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        typer.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+        rows.append((key.id, key.project, key.role, key.state, *dates, key.name))
+    show_table(("ID", "PROJECT", "ROLE", "STATE", "CREATED", "EXPIRES", "NAME"), rows)
 
 
 def revoke_key(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -23,6 +22,7 @@ from seamline.errors import (
     SeamlineError,
     is_disk_full,
 )
+from seamline.export.archive import sha256_of
 from seamline.schema.api import SourceKind, Upload
 from seamline.schema.job import Artifact
 
@@ -145,7 +145,4 @@ def _fetch(connection: Connection, path: str, artifact: Artifact, file: BinaryIO
 
 
 def _matches(path: Path, artifact: Artifact) -> bool:
-    if path.stat().st_size != artifact.size:
-        return False
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest() == artifact.sha256
+    return path.stat().st_size == artifact.size and sha256_of(path) == artifact.sha256

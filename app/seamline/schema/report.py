@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field, JsonValue
 
 from seamline.schema.base import Frozen, absent
+from seamline.schema.build import Fault
 from seamline.schema.description import ModelDescription
 from seamline.schema.device import Measurement
 from seamline.schema.manifest import FORMAT_VERSION, Outcome, Partition, Toolchain
@@ -90,7 +91,7 @@ class Rewrite(Frozen):
 class Repair(Frozen):
     """A failed build, and what was done about it."""
 
-    fault: Literal["error", "crash", "timeout", "memory", "wrong_results"]
+    fault: Fault
     error: str
     nodes: tuple[str, ...] = Field(description="The smallest cause that was found.")
     action: Literal["rewrite", "narrow", "cut", "fallback"]

@@ -17,6 +17,7 @@ from seamline.schema.job import Dataset, Model, Page
 from seamline.store import tables
 from seamline.store.blobs import Blobs
 from seamline.store.database import Database, Now, moment
+from seamline.store.history import ACTIVE
 from seamline.store.paging import bad_cursor, read_page
 from seamline.store.projects import Projects
 
@@ -64,9 +65,7 @@ class _Sources(Generic[T]):
     def delete(self, project: str, id: str) -> None:
         """Ended jobs keep their artifacts. Raises `ConflictError` while a job needs the file."""
         jobs = tables.jobs.c
-        users = sa.select(jobs.id).where(
-            jobs.state.in_(("queued", "running")), jobs.project == project, jobs[f"{self.noun}_id"] == id
-        )
+        users = sa.select(jobs.id).where(ACTIVE, jobs.project == project, jobs[f"{self.noun}_id"] == id)
         with self._database.write() as connection:
             size = connection.scalar(
                 self.table.delete().where(self._is(project, id)).returning(self.table.c.size)
