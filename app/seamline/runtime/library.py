@@ -14,7 +14,6 @@ from typing import Any
 from seamline.backends.tensorrt.editions import EDITIONS
 from seamline.errors import BackendUnavailableError
 
-MODULES = {"tensorrt-rtx": "tensorrt_rtx", "tensorrt": "tensorrt"}
 # TensorRT's types under the names that manifests use.
 DTYPES = {
     "FLOAT": "float32",
