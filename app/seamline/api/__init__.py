@@ -1,1 +1,1 @@
-"""Routes and problem responses."""
+"""Routes and access, and the processes of `seamline serve` and `seamline worker`."""

@@ -1,1 +1,1 @@
-"""Commands. No logic."""
+"""Commands: their flags and options files, and what they print."""

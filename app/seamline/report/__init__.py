@@ -1,1 +1,1 @@
-"""Renderings of a report."""
+"""Rendering, reading and comparing reports."""

@@ -1,1 +1,1 @@
-"""Options, manifest and report as frozen pydantic models."""
+"""Options, settings, manifest, report and the API's documents, as frozen pydantic models."""

@@ -1,4 +1,4 @@
-"""Tables, migrations, blobs and retention."""
+"""Tables, migrations, blobs, the queue of jobs, and retention."""
 
 from seamline.store.settings import ServiceSettings
 from seamline.store.store import Store
