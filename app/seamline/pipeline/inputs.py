@@ -59,14 +59,12 @@ def resolve_inputs(
         for name, s in samples.items()
     }
     axes = _name_axes(tensors, options, list(shapes.values()))
-    seen = _sizes_seen(axes, shapes)
-    ranges = (Ranges(shapes=options.shapes, dims=options.dims, values=options.values), *options.profiles)
-    spans: list[dict[str, Span]] = []
-    for given in ranges:
-        inherited = spans[0] if spans else {symbol: _observed(sizes) for symbol, sizes in seen.items()}
-        spans.append(_complete(axes, {**inherited, **_declared(axes, given)}))
+    first = Ranges(shapes=options.shapes, dims=options.dims, values=options.values)
+    ranges = (first, *options.profiles)
+    # Sums are not inherited, but worked out again from each profile's own terms.
+    inherited = _observed([bind(axes, sample) for sample in shapes.values()]) | _declared(axes, first)
+    spans = [_complete(axes, inherited | _declared(axes, given)) for given in ranges]
     _check_samples_in_range(axes, shapes, spans)
-    first = ranges[0]
     merged = tuple(
         Ranges(shapes={**first.shapes, **own.shapes}, values={**first.values, **own.values}) for own in ranges
     )
@@ -130,16 +128,6 @@ def _declared_shape(
     return (None,) * ranks.pop()
 
 
-def _sizes_seen(
-    axes: Mapping[str, Axes], shapes: Mapping[str, Mapping[str, tuple[int, ...]]]
-) -> dict[str, list[int]]:
-    seen: dict[str, list[int]] = {}
-    for sample in shapes.values():
-        for symbol, size in bind(axes, sample).items():
-            seen.setdefault(symbol, []).append(size)
-    return seen
-
-
 def bind(axes: Mapping[str, Axes], shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
     """The size of each symbol, given the shapes of one set of inputs."""
     return {
@@ -150,8 +138,21 @@ def bind(axes: Mapping[str, Axes], shapes: Mapping[str, Sequence[int]]) -> dict[
     }
 
 
-def _observed(sizes: Sequence[int]) -> Span:
-    return Span(min(sizes), statistics.median_high(sizes), max(sizes), "observed")
+def _observed(samples: Sequence[Mapping[str, int]]) -> dict[str, Span]:
+    """Leaves out each sum that the samples bear out, since it must agree with its terms at each end."""
+    spans = {}
+    for symbol in dict.fromkeys(symbol for sample in samples for symbol in sample):
+        own = [sample for sample in samples if symbol in sample]
+        if not all(_adds_up(symbol, sample) for sample in own):
+            sizes = [sample[symbol] for sample in own]
+            spans[symbol] = Span(min(sizes), statistics.median_high(sizes), max(sizes), "observed")
+    return spans
+
+
+def _adds_up(symbol: str, sizes: Mapping[str, int]) -> bool:
+    others = {name: Span(size, size, size, "observed") for name, size in sizes.items() if name != symbol}
+    total = _sum_of(symbol, others)
+    return total is not None and total.min == sizes[symbol]
 
 
 def _declared(axes: Mapping[str, Axes], given: Ranges) -> dict[str, Span]:
@@ -199,8 +200,8 @@ def _complete(axes: Mapping[str, Axes], spans: dict[str, Span]) -> dict[str, Spa
         return spans
     users = {name: dims for name, dims in axes.items() if set(dims) & set(missing)}
     name, dims = next(iter(users.items()))
-    by_dims = {"dims": {symbol: {"min": 1, "opt": 8, "max": 32} for symbol in missing}}
     corners = {"min": 1, "opt": 8, "max": 32}
+    by_dims = {"dims": dict.fromkeys(missing, corners)}
     by_shape = {
         "shapes": {name: {k: [d if isinstance(d, int) else v for d in dims] for k, v in corners.items()}}
     }
@@ -215,6 +216,7 @@ def _complete(axes: Mapping[str, Axes], spans: dict[str, Span]) -> dict[str, Spa
 def _sum_of(symbol: str, spans: Mapping[str, Span]) -> Span | None:
     """Exporters name some dimensions by a sum of products of others, like 'past + 2*length'."""
     total = [0, 0, 0]
+    source: Source = "derived"
     for term in symbol.split("+"):
         product = [1, 1, 1]
         for factor in map(str.strip, term.split("*")):
@@ -225,9 +227,11 @@ def _sum_of(symbol: str, spans: Mapping[str, Span]) -> Span | None:
             )
             if span is None:
                 return None
+            if span.source == "observed":
+                source = "observed"
             product = [a * b for a, b in zip(product, (span.min, span.opt, span.max), strict=True)]
         total = [a + b for a, b in zip(total, product, strict=True)]
-    return Span(total[0], total[1], total[2], "derived")
+    return Span(total[0], total[1], total[2], source)
 
 
 def _check_samples_in_range(

@@ -1,0 +1,50 @@
+from tests.pipeline.harness import noise, parse
+
+PAST, NEW = [1, 8, 16], [1, 2, 4]
+
+
+def decoder():
+    """A mask over the cached positions and the new ones, named as exporters name it."""
+    model = parse(
+        """m (float[past] cache, float[new] x, float[both] mask) => (float[L] y) {
+            all = Concat<axis=0>(cache, x) y = Mul(all, mask) }"""
+    )
+    model.graph.input[2].type.tensor_type.shape.dim[0].dim_param = "past + new"
+    return model
+
+
+def step(past, new, mask=None):
+    return {"cache": noise(past), "x": noise(new), "mask": noise(mask or past + new)}
+
+
+def mask_ranges(result):
+    mask = next(each for each in result.report.partitions[0].inputs if each.name == "mask")
+    return [(*each.min, *each.opt, *each.max, each.source) for each in mask.all_profiles]
+
+
+def test_a_sum_follows_its_terms_in_each_profile(pipeline):
+    result = pipeline(decoder(), dims={"past": PAST, "new": NEW}, profiles=[{"dims": {"past": [17, 32, 64]}}])
+    assert mask_ranges(result) == [(2, 10, 20, "derived"), (18, 34, 68, "derived")]
+    assert (result.report.summary.engines, result.report.verification.outcome) == (1, "passed")
+
+
+def test_a_sum_follows_its_terms_beyond_the_samples(pipeline):
+    result = pipeline(decoder(), samples=[step(3, 2)], dims={"past": PAST, "new": NEW})
+    assert mask_ranges(result) == [(2, 10, 20, "derived")]
+    assert (result.report.summary.engines, result.report.verification.outcome) == (1, "passed")
+
+
+def test_a_sum_of_observed_terms_is_observed_and_agrees_with_them_at_each_end(pipeline):
+    result = pipeline(decoder(), kind="plan", samples=[step(3, 5), step(10, 1)])
+    assert mask_ranges(result) == [(4, 15, 15, "observed")]
+
+
+def test_samples_that_contradict_a_sum_give_its_range(pipeline):
+    result = pipeline(decoder(), kind="plan", samples=[step(3, 2, mask=1)], dims={"past": PAST, "new": NEW})
+    assert mask_ranges(result) == [(1, 1, 1, "observed")]
+
+
+def test_a_sum_with_a_range_of_its_own_keeps_it_in_each_profile(pipeline):
+    dims = {"past": PAST, "new": NEW, "past + new": [2, 10, 99]}
+    result = pipeline(decoder(), kind="plan", dims=dims, profiles=[{"dims": {"past": [1, 8, 64]}}])
+    assert mask_ranges(result) == [(2, 10, 99, "declared")] * 2
