@@ -1,3 +1,7 @@
+import numpy as np
+import pytest
+
+from seamline.errors import InvalidOptionsError
 from tests.pipeline.harness import noise, parse
 
 PAST, NEW = [1, 8, 16], [1, 2, 4]
@@ -48,3 +52,23 @@ def test_a_sum_with_a_range_of_its_own_keeps_it_in_each_profile(pipeline):
     dims = {"past": PAST, "new": NEW, "past + new": [2, 10, 99]}
     result = pipeline(decoder(), kind="plan", dims=dims, profiles=[{"dims": {"past": [1, 8, 64]}}])
     assert mask_ranges(result) == [(2, 10, 99, "declared")] * 2
+
+
+def expand(size_type):
+    return f"m (float[1] x, {size_type} size) => (float[H,W] y) {{ y = Expand(x, size) }}"
+
+
+SIZE = {"size": {"min": [2, 2], "max": [8, 4]}}
+
+
+def test_an_input_that_declares_no_rank_is_not_taken_for_a_scalar(pipeline):
+    sample = {"x": noise(1), "size": np.array([3, 4])}
+    pipeline(expand("int64[]"), samples=[sample], values=SIZE).check(sample)
+
+
+def test_values_are_held_to_the_input_as_it_is_overridden(pipeline):
+    model, two = expand("int64[n]"), {"size": {"shape": [2]}}
+    with pytest.raises(InvalidOptionsError, match="has 3 numbers, but the input holds 2"):
+        pipeline(model, kind="plan", override_inputs=two, values={"size": [1, 2, 3]})
+    result = pipeline(expand("int64[1]"), kind="plan", override_inputs=two, values=SIZE)
+    assert result.profile("size").values.max == (8, 4)

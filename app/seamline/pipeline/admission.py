@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from seamline.backends import registry
 from seamline.errors import InvalidOptionsError, choices
@@ -14,6 +14,7 @@ from seamline.schema.config import PipelineConfig
 from seamline.schema.description import DatasetDescription, Inspection
 from seamline.schema.options import Options
 from seamline.schema.ranges import Ranges
+from seamline.schema.tensor import Tensor
 
 
 def admit(
@@ -23,13 +24,14 @@ def admit(
     options = check_backends(options, config)
     model = inspection.description
     check_exports(options, model)
+    inputs = overridden(model.inputs, options)
     for ranges in (options, *options.profiles):
-        _check_tensor_names(ranges, inspection)
+        _check_tensor_names(ranges, {tensor.name: tensor for tensor in inputs}, inspection)
     _check_known("tolerances", "output", options.tolerances, [tensor.name for tensor in model.outputs])
     plain = [name for name in options.exclude_nodes if not set(name) & set("*?")]
     _check_known("exclude_nodes", "node", plain, inspection.node_names)
     if dataset is not None:
-        check_samples(dataset, overridden(model.inputs, options))
+        check_samples(dataset, inputs)
     resolve_inputs(model.inputs, options, dataset)
     return options
 
@@ -44,8 +46,7 @@ def check_backends(options: Options, config: PipelineConfig) -> Options:
     return options
 
 
-def _check_tensor_names(ranges: Ranges, inspection: Inspection) -> None:
-    inputs = {tensor.name: tensor for tensor in inspection.description.inputs}
+def _check_tensor_names(ranges: Ranges, inputs: Mapping[str, Tensor], inspection: Inspection) -> None:
     for field, given in (("shapes", ranges.shapes), ("values", ranges.values)):
         for name in given:
             if name not in inputs and name not in inspection.tensor_names:
@@ -59,8 +60,10 @@ def _check_tensor_names(ranges: Ranges, inspection: Inspection) -> None:
             raise InvalidOptionsError(
                 f"values.{name}: the input is {tensor.dtype}, but values bound integers."
             )
-        sizes = [dim for dim in tensor.shape or () if isinstance(dim, int)]
-        if len(sizes) == len(tensor.shape or ()) and math.prod(sizes) != len(bounds.min):
+        if tensor.shape is None:
+            continue
+        sizes = [dim for dim in tensor.shape if isinstance(dim, int)]
+        if len(sizes) == len(tensor.shape) and math.prod(sizes) != len(bounds.min):
             raise InvalidOptionsError(
                 f"values.{name} has {len(bounds.min)} numbers, but the input holds {math.prod(sizes)}."
             )
