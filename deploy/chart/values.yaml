@@ -37,7 +37,8 @@ workers:
     replicas: 1
     maxReplicas: 10
     # With autoscaling: the `capability` labels of the jobs that this pool grows for, as a regular expression.
-    capabilities: "(tensorrt-rtx|static-shape|op-list).*"
+    # A label is the job's backends, sorted and joined by +, then any targets: op-list+tensorrt@sm89.
+    capabilities: "((tensorrt-rtx|static-shape|op-list)[+]?)+(@.*)?"
     scratchSize: 200Gi
     settings: {}
     resources:
@@ -49,7 +50,7 @@ workers:
     image: gpu-worker
     replicas: 1
     maxReplicas: 4
-    capabilities: "tensorrt([@+].*)?"
+    capabilities: "(.*[+])?tensorrt([@+].*)?"
     scratchSize: 200Gi
     settings: {}
     resources:
