@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from seamline.pipeline.account import Account
 from seamline.pipeline.job import Job
 from seamline.pipeline.parts import Part
-from seamline.report.wording import percent
+from seamline.report.wording import count, percent
 from seamline.schema.report import REMEDIES, Fallback, Summary
 
 # With less than half of the work accelerated, no engine can make the model twice as fast.
@@ -55,12 +55,12 @@ def _verdict(job: Job, engines: int, accelerated: int, share: float, fallbacks: 
         built = "no engine was built" if job.compiles else "there would be no engine"
         return f"This model is not worth compiling: all of it stays in ONNX Runtime, and {built}."
     holders = (
-        _count(engines, "engine") if engines == accelerated else _count(accelerated, "accelerated partition")
+        count(engines, "engine") if engines == accelerated else count(accelerated, "accelerated partition")
     )
     verb = "would hold" if not job.compiles else "holds" if accelerated == 1 else "hold"
     if not fallbacks:
         return f"{holders} {verb} the whole model."
-    rest = f"{_count(fallbacks, 'node')} {'stays' if fallbacks == 1 else 'stay'} in ONNX Runtime"
+    rest = f"{count(fallbacks, 'node')} {'stays' if fallbacks == 1 else 'stay'} in ONNX Runtime"
     if share < _WORTHWHILE_SHARE:
         little = f"{holders} {verb} only {percent(share)} of the work"
         return f"This model is not worth compiling: {little}, and {rest}."
@@ -82,7 +82,3 @@ def _advice(fallbacks: Sequence[Fallback], total: int, worthwhile: bool) -> tupl
                 f"{op_type} falls back ({reason}) with {percent(flops / (total or 1))} of the work. {remedy}"
             )
     return tuple(advice)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

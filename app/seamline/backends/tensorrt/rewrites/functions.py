@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from seamline.graph.draft import Draft, NoMatchError, known, require
+from seamline.graph.edges import bodies
 from seamline.graph.rewrite import Rule
 
 # Their bodies take the variance as E[x^2] - E[x]^2, which loses all digits where the mean is large.
@@ -16,7 +17,6 @@ _UNSTABLE = ("LayerNormalization", "GroupNormalization", "MeanVarianceNormalizat
 # Its body passes uint8 from node to node. The parser accepts each node, and no engine can hold them all.
 _FRAGMENTING = ("DynamicQuantizeLinear",)
 _KEY_LENGTHS = 6
-_GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 def _expand(node: ir.Node, draft: Draft) -> None:
@@ -63,7 +63,7 @@ def _body(node: ir.Node, schema: Any, opset: int) -> onnx.FunctionProto:
     if version in schema.function_opset_versions:
         content = schema.get_function_with_opset_version(version)
     else:
-        require(not any(attribute.type in _GRAPHS for attribute in node.attributes.values()))
+        require(not bodies(node))
         proto, types = ir.serde.serialize_node(node), [_type(value) for value in node.inputs]
         try:
             content = schema.get_context_dependent_function_with_opset_version(
