@@ -14,6 +14,7 @@ from pathlib import Path
 
 import seamline
 from benchmarks.corpus_models import CORPUS, chosen, prepare
+from seamline.report.wording import percent
 
 
 def main():
@@ -47,7 +48,7 @@ def main():
         size = sum(partition.engine_bytes or 0 for partition in report.partitions) / 1e6
         print(
             f"| {name} | {summary.nodes:,} | {summary.engines} "
-            f"| {summary.flop_share:.2%} | {summary.weight_share:.2%} "
+            f"| {percent(summary.flop_share)} | {percent(summary.weight_share)} "
             f"| {size:.1f} | {len(report.repairs)} | {report.verification.outcome} | {seconds:.1f} |",
             flush=True,
         )

@@ -20,10 +20,9 @@ from typing import Any
 
 import numpy as np
 
+from seamline import optimize
 from seamline.backends.tensorrt.editions import EDITIONS, RTX, STANDARD
 from seamline.errors import SeamlineError
-from seamline.pipeline.isolated import Runner
-from seamline.pipeline.task import Task
 from seamline.runtime import load
 from seamline.runtime.cuda import Gpu
 from seamline.runtime.device import find_device
@@ -120,20 +119,7 @@ def time_bare(bundle: Path, x: Any, y: Any) -> float | None:
 
 def compile_model(model: Path, options: Options) -> tuple[Report, Path]:
     output = model.with_name(f"{model.stem}-{options.precision}")
-    output.mkdir()
-    with tempfile.TemporaryDirectory() as workspace:
-        task = Task(
-            model=model,
-            samples=model.with_suffix(".npz"),
-            options=options,
-            output=output,
-            workspace=Path(workspace),
-        )
-        with Runner(task.config) as runner:
-            report = runner.run(task)
-    if report.failure:
-        raise SeamlineError(report.failure.detail)
-    return report, output / "bundle.zip"
+    return optimize(model, output, options, samples=model.with_suffix(".npz")), output / "bundle.zip"
 
 
 def time_seamline(

@@ -6,7 +6,6 @@ Linux only. It needs free disk space of about six times the weights.
 """
 
 import argparse
-import contextlib
 import json
 import sys
 import tempfile
@@ -21,6 +20,7 @@ import onnxruntime
 import psutil
 
 import seamline
+from seamline.isolation.memory import anonymous_bytes
 
 WIDTH = 4096
 MB = 10**6
@@ -58,22 +58,13 @@ def write_model(folder, layers):
     return result
 
 
-def anonymous_bytes():
-    """Of all the job's processes together."""
-    total = 0
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(OSError, IndexError):
-            total += 1024 * int(Path(f"/proc/{child.pid}/status").read_text().split("RssAnon:")[1].split()[0])
-    return total
-
-
 def measured(label, call):
     peak, done = 0, threading.Event()
 
     def watch():
         nonlocal peak
         while not done.wait(0.01):
-            peak = max(peak, anonymous_bytes())
+            peak = max(peak, sum(anonymous_bytes(child.pid) for child in psutil.Process().children()))
 
     watcher = threading.Thread(target=watch)
     watcher.start()
