@@ -25,11 +25,11 @@ import onnx
 import psutil
 
 from benchmarks.corpus_models import CORPUS, chosen, prepare, retrain
+from seamline.backends.tensorrt.compile import compile_engine
 from seamline.client import Client
+from seamline.isolation import Child
 from seamline.isolation.memory import anonymous_bytes
-from seamline.pipeline.builder import LocalBuilder
 from seamline.schema.build import BuildRequest
-from seamline.schema.config import PipelineConfig
 from seamline.schema.manifest import Manifest
 from tests.service import running_service
 
@@ -91,7 +91,7 @@ def run_job(service, client, request):
 
 
 def bare_builds(bundle, folder):
-    """TensorRT alone on the final partitions, one after another in a warm process."""
+    """TensorRT alone on the final partitions, one after another in a warm process without our tuning."""
     with zipfile.ZipFile(bundle) as archive:
         archive.extractall(folder)
     manifest = Manifest.model_validate_json((folder / "manifest.json").read_text())
@@ -106,12 +106,13 @@ def bare_builds(bundle, folder):
         request(p.onnx, {i.name: i.profile for i in p.inputs}) for p in manifest.partitions if p.engine
     ]
     before = set(psutil.Process().children())
-    with LocalBuilder(PipelineConfig()) as builder:
-        builder.build([request("tiny.onnx", {})])
-        (child,) = set(psutil.Process().children()) - before
+    with Child("The bare builder") as child:
+        child.call(compile_engine, request("tiny.onnx", {}), (), seconds=60)
+        (process,) = set(psutil.Process().children()) - before
         settle()
-        with watched(child.pid) as found:
-            assert not any(builder.build([each])[0].fault for each in requests)
+        with watched(process.pid) as found:
+            for each in requests:
+                child.call(compile_engine, each, (), seconds=3600)
     return found
 
 

@@ -51,6 +51,8 @@ class Backend:
     makes_engines: ClassVar[bool] = False
     """Whether `compile` is called. Without it, a partition is its ONNX file."""
     needs_gpu: ClassVar[bool] = False
+    reads_external_data: ClassVar[bool] = False
+    """Whether `compile` takes its weights from `request.weights` below 2 GB too, which saves a copy."""
     takes_input_shape_values: ClassVar[bool] = False
     """Whether it takes shapes that the contents of the model's own integer inputs set, given their range."""
 

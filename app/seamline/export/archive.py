@@ -2,43 +2,108 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-import shutil
 import stat
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Protocol, Self, TypeAlias
 
 _CHUNK_BYTES = 2**20
 _UNIX = 3
 
 
-def write_archive(path: Path, members: Iterable[tuple[str, Path | bytes]]) -> None:
-    """Members are stored, not deflated: weights barely shrink, and a reader can seek in them."""
-    try:
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, content in members:
-                _add(archive, name, content)
-    except BaseException:
-        path.unlink(missing_ok=True)
-        raise
+class Stream(Protocol):
+    """Bytes that are made as they are read, and so need no file of their own."""
+
+    @property
+    def size(self) -> int: ...
+
+    def chunks(self) -> Iterator[bytes]: ...
 
 
-def sha256_of(content: Path | bytes) -> str:
-    if isinstance(content, bytes):
-        return hashlib.sha256(content).hexdigest()
-    with content.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+Content: TypeAlias = Path | bytes | Stream
 
 
-def _add(archive: zipfile.ZipFile, name: str, content: Path | bytes) -> None:
-    entry = zipfile.ZipInfo(name)
-    entry.create_system = _UNIX
-    entry.external_attr = (stat.S_IFREG | 0o644) << 16
-    if isinstance(content, bytes):
-        archive.writestr(entry, content)
-        return
-    # Knowing the size, zipfile turns to zip64 where it must.
-    entry.file_size = content.stat().st_size
-    with content.open("rb") as source, archive.open(entry, "w") as member:
-        shutil.copyfileobj(source, member, _CHUNK_BYTES)
+class Archive:
+    """Members are stored, not deflated: weights barely shrink, and a reader can seek in them.
+
+    Leaving the `with` block before `finish` removes the file.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file = path.open("w+b")
+        self._zip = zipfile.ZipFile(self._file, "w")
+        self._digest, self._hashed = hashlib.sha256(), 0
+        self._is_whole = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def add(self, name: str, size: int, chunks: Iterable[bytes]) -> None:
+        entry = zipfile.ZipInfo(name)
+        entry.create_system = _UNIX
+        entry.external_attr = (stat.S_IFREG | 0o644) << 16
+        # Knowing the size, zipfile turns to zip64 where it must.
+        entry.file_size = size
+        with self._zip.open(entry, "w") as member:
+            for chunk in chunks:
+                member.write(chunk)
+        self._hash_the_rest()
+
+    def finish(self) -> str:
+        """The SHA-256 of the whole file."""
+        self._zip.close()
+        self._hash_the_rest()
+        self._file.close()
+        self._is_whole = True
+        return self._digest.hexdigest()
+
+    def close(self) -> None:
+        if not self._is_whole:
+            # Both write, and the disk may be full.
+            for part in (self._zip, self._file):
+                with contextlib.suppress(OSError, ValueError):
+                    part.close()
+            self._path.unlink(missing_ok=True)
+
+    def _hash_the_rest(self) -> None:
+        """By reading back, since zipfile fills in a member's header after its data."""
+        self._file.seek(self._hashed)
+        while chunk := self._file.read(_CHUNK_BYTES):
+            self._digest.update(chunk)
+        self._hashed = self._file.tell()
+
+
+def write_archive(path: Path, members: Iterable[tuple[str, Content]]) -> None:
+    with Archive(path) as archive:
+        for name, content in members:
+            archive.add(name, size_of(content), chunks_of(content))
+        archive.finish()
+
+
+def size_of(content: Content) -> int:
+    if isinstance(content, Path):
+        return content.stat().st_size
+    return len(content) if isinstance(content, bytes) else content.size
+
+
+def chunks_of(content: Content) -> Iterator[bytes]:
+    if isinstance(content, Path):
+        with content.open("rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                yield chunk
+    else:
+        yield from (content,) if isinstance(content, bytes) else content.chunks()
+
+
+def sha256_of(content: Content) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks_of(content):
+        digest.update(chunk)
+    return digest.hexdigest()

@@ -2,16 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from seamline.errors import SeamlineError
-from seamline.export.archive import sha256_of, write_archive
+from seamline.export.archive import Archive, Content, chunks_of, sha256_of, size_of
 from seamline.schema.manifest import Manifest
 
 
-def write_bundle(path: Path, manifest: Manifest, files: Mapping[str, Path]) -> Manifest:
+class BundleWriter:
+    """The manifest comes last, so the other files can be written before the job knows how it ends."""
+
+    def __init__(self, archive: Archive, hash_file: Callable[[Path], str] = sha256_of) -> None:
+        self._archive = archive
+        self._hash_file = hash_file
+        self._hashes: dict[str, str | Path] = {}
+
+    def add(self, files: Mapping[str, Content]) -> None:
+        """`files` goes by path in the bundle. Engines are ready last, so they come last."""
+        for name in sorted(files, key=lambda name: (name.startswith("engines/"), name)):
+            content = files[name]
+            chunks = chunks_of(content)
+            if isinstance(content, Path):
+                self._hashes[name] = content
+            else:
+                chunks = self._hashing(name, chunks)
+            self._archive.add(name, size_of(content), chunks)
+
+    def finish(self, manifest: Manifest) -> tuple[Manifest, str]:
+        """The manifest with the hashes of the files, and the SHA-256 of the bundle itself."""
+        hashes = {
+            name: self._hash_file(known) if isinstance(known, Path) else known
+            for name, known in sorted(self._hashes.items())
+        }
+        manifest = manifest.model_copy(update={"files": hashes})
+        text = manifest.model_dump_json(indent=2).encode()
+        self._archive.add("manifest.json", len(text), (text,))
+        return manifest, self._archive.finish()
+
+    def _hashing(self, name: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        digest = hashlib.sha256()
+        for chunk in chunks:
+            digest.update(chunk)
+            yield chunk
+        self._hashes[name] = digest.hexdigest()
+
+
+def write_bundle(path: Path, manifest: Manifest, files: Mapping[str, Content]) -> Manifest:
     """Write the bundle and return its manifest, hashes included. `files` goes by path in the bundle."""
     for partition in manifest.partitions:
         for name in (partition.onnx, partition.engine, partition.built_from):
@@ -20,17 +58,8 @@ def write_bundle(path: Path, manifest: Manifest, files: Mapping[str, Path]) -> M
     return write_with_manifest(path, manifest, files)
 
 
-def write_with_manifest(path: Path, manifest: Manifest, files: Mapping[str, Path | bytes]) -> Manifest:
-    """The manifest comes last, so that its hashes can be computed while the files are written."""
-    ordered = dict(sorted(files.items()))
-    with ThreadPoolExecutor(1) as beside:
-        hashes = beside.map(sha256_of, ordered.values())
-
-        def members() -> Iterator[tuple[str, Path | bytes]]:
-            nonlocal manifest
-            yield from ordered.items()
-            manifest = manifest.model_copy(update={"files": dict(zip(ordered, hashes, strict=True))})
-            yield "manifest.json", manifest.model_dump_json(indent=2).encode()
-
-        write_archive(path, members())
-    return manifest
+def write_with_manifest(path: Path, manifest: Manifest, files: Mapping[str, Content]) -> Manifest:
+    with Archive(path) as archive:
+        writer = BundleWriter(archive)
+        writer.add(files)
+        return writer.finish(manifest)[0]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx_ir as ir
+
+from seamline.graph.mapped import data_of
+from seamline.graph.memo import PerTensor
 
 _GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 _TENSORS = (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
@@ -19,7 +21,12 @@ class Fingerprints:
     def __init__(self, *, weights: bool = True) -> None:
         """Without `weights`, a float tensor counts by its type and shape alone, as after retraining."""
         self._weights = weights
-        self._digests: dict[int, tuple[weakref.ref[ir.TensorProtocol], str]] = {}
+        self._digest_of = PerTensor(_digest)
+
+    def prepare(self, tensors: Iterable[ir.TensorProtocol]) -> None:
+        """Do now what `of` will need for these weights."""
+        for tensor in tensors:
+            self._digest_of(tensor)
 
     def of(self, model: ir.Model) -> str:
         """Inputs and outputs count by name, since an engine binds them by name."""
@@ -61,9 +68,13 @@ class Fingerprints:
     def _tensor(self, tensor: ir.TensorProtocol) -> tuple[int, Sequence[int], str]:
         if not self._weights and tensor.dtype.is_floating_point():
             return int(tensor.dtype), tensor.shape.numpy(), ""
-        known = self._digests.get(id(tensor))
-        if known is None or known[0]() is not tensor:
-            text = tensor.dtype == ir.DataType.STRING
-            content = repr(tensor.numpy().tolist()).encode() if text else tensor.tobytes()
-            known = self._digests[id(tensor)] = weakref.ref(tensor), hashlib.sha256(content).hexdigest()
-        return int(tensor.dtype), tensor.shape.numpy(), known[1]
+        return int(tensor.dtype), tensor.shape.numpy(), self._digest_of(tensor)
+
+
+def _digest(tensor: ir.TensorProtocol) -> str:
+    if tensor.dtype == ir.DataType.STRING:
+        return hashlib.sha256(repr(tensor.numpy().tolist()).encode()).hexdigest()
+    digest = hashlib.sha256()
+    for chunk in data_of(tensor):
+        digest.update(chunk)
+    return digest.hexdigest()

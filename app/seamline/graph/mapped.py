@@ -6,7 +6,7 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-_CHUNK = 4 << 20
+_CHUNK = 2 << 20
 
 
 class WeightFile:
@@ -110,3 +110,8 @@ class MappedTensor(ir.LazyTensor):
     def tofile(self, file: Any) -> None:
         for chunk in self.region.chunks():
             file.write(chunk)
+
+
+def data_of(tensor: ir.TensorProtocol) -> Iterable[bytes]:
+    """Its raw data, of which a mapped tensor holds only one chunk in memory at a time."""
+    return tensor.region.chunks() if isinstance(tensor, MappedTensor) else (tensor.tobytes(),)

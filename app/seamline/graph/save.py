@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import threading
-import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
 
-from seamline.errors import DiskFullError
+from seamline.errors import DiskFullError, is_disk_full
+from seamline.graph.mapped import data_of
+from seamline.graph.memo import PerTensor
 from seamline.graph.serialise import serialise
 
 MAX_SELF_CONTAINED_BYTES = 2**31 - 2**20
@@ -26,24 +27,39 @@ _PAGE = 4096
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 
 
+@dataclass(frozen=True)
+class SelfContained:
+    """The bytes of a model's file, with the data of its large initializers spliced in when it is read."""
+
+    pieces: Sequence[bytes | ir.TensorProtocol]
+
+    @property
+    def size(self) -> int:
+        return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in self.pieces)
+
+    def chunks(self) -> Iterator[bytes]:
+        for piece in self.pieces:
+            yield from (piece,) if isinstance(piece, bytes) else data_of(piece)
+
+
+def self_contained(model: ir.Model) -> SelfContained | None:
+    """None above 2 GB."""
+    proto, large = _without_weights(model)
+    if proto.ByteSize() + sum(tensor.nbytes + 32 for tensor, _, _ in large) > MAX_SELF_CONTAINED_BYTES:
+        return None
+    for tensor, into, is_main in large:
+        if not is_main:
+            into.raw_data = tensor.tobytes()
+    return _spliced(proto, {into.name: tensor for tensor, into, is_main in large if is_main})
+
+
 def save(model: ir.Model, path: Path) -> Path | None:
     """Write one self-contained file, or above 2 GB also `<name>.data`, whose path is returned."""
-    large: list[tuple[ir.TensorProtocol, onnx.TensorProto, bool]] = []
-
-    def put_off(tensor: ir.TensorProtocol, proto: onnx.TensorProto, is_main: bool) -> bool:
-        if _is_large(tensor):
-            large.append((tensor, proto, is_main))
-        return _is_large(tensor)
-
-    proto = serialise(model, put_off)
-    size = proto.ByteSize() + sum(tensor.nbytes + 32 for tensor, _, _ in large)
-    if size <= MAX_SELF_CONTAINED_BYTES:
-        for tensor, into, is_main in large:
-            if not is_main:
-                into.raw_data = tensor.tobytes()
+    if whole := self_contained(model):
         with _whole_or_absent(path) as file:
-            _stream(proto, {into.name: tensor for tensor, into, is_main in large if is_main}, file)
+            file.writelines(whole.chunks())
         return None
+    proto, large = _without_weights(model)
     data = path.with_name(f"{path.name}.data")
     offsets: dict[int, int] = {}
     with _whole_or_absent(path) as file, _whole_or_absent(data) as weights:
@@ -64,8 +80,7 @@ class Scratch:
         self.weights = folder / "weights.bin"
         self.weights.touch()
         self._lock = threading.Lock()
-        # Weak, so that having been written keeps no computed tensor in memory.
-        self._offsets: dict[int, tuple[weakref.ref[ir.TensorProtocol], int]] = {}
+        self._offset_of = PerTensor(self._append)
 
     def write(self, model: ir.Model, stem: str) -> Path:
         """Write `<stem>.onnx`. Each tensor object goes into the weights file once."""
@@ -76,16 +91,34 @@ class Scratch:
             file.write(serialise(model, self._place).SerializeToString(deterministic=True))
         return path
 
+    def prepare(self, tensors: Iterable[ir.TensorProtocol]) -> None:
+        """Do now what `write` will need for these weights."""
+        for tensor in filter(_is_large, tensors):
+            self._offset_of(tensor)
+
     def _place(self, tensor: ir.TensorProtocol, proto: onnx.TensorProto, _: bool) -> bool:
         if not _is_large(tensor):
             return False
-        with self._lock:
-            known = self._offsets.get(id(tensor))
-            if known is None or known[0]() is not tensor:
-                with self.weights.open("r+b") as file:
-                    known = self._offsets[id(tensor)] = weakref.ref(tensor), _append(tensor, file)
-        _refer(proto, self.weights.name, known[1], tensor.nbytes)
+        _refer(proto, self.weights.name, self._offset_of(tensor), tensor.nbytes)
         return True
+
+    def _append(self, tensor: ir.TensorProtocol) -> int:
+        with self._lock, self.weights.open("r+b") as file:
+            return _append(tensor, file)
+
+
+def _without_weights(
+    model: ir.Model,
+) -> tuple[onnx.ModelProto, list[tuple[ir.TensorProtocol, onnx.TensorProto, bool]]]:
+    """The proto, and what `serialise` says of each large tensor that was left out of it."""
+    large = []
+
+    def put_off(tensor: ir.TensorProtocol, proto: onnx.TensorProto, is_main: bool) -> bool:
+        if _is_large(tensor):
+            large.append((tensor, proto, is_main))
+        return _is_large(tensor)
+
+    return serialise(model, put_off), large
 
 
 def _is_large(tensor: ir.TensorProtocol) -> bool:
@@ -99,16 +132,8 @@ def _append(tensor: ir.TensorProtocol, file: BinaryIO) -> int:
     end = file.seek(0, os.SEEK_END)
     padding = -end % (_PAGE if tensor.nbytes >= 16 * _PAGE else 64)
     file.write(bytes(padding))
-    _write_data(tensor, file)
+    file.writelines(data_of(tensor))
     return end + padding
-
-
-def _write_data(tensor: ir.TensorProtocol, file: BinaryIO) -> None:
-    # NumPy's own `tofile` loses the error number of a full disk.
-    if isinstance(tensor, ir.LazyTensor | ir.ExternalTensor):
-        tensor.tofile(file)
-    else:
-        file.write(tensor.tobytes())
 
 
 def _refer(proto: onnx.TensorProto, location: str, offset: int, length: int) -> None:
@@ -117,8 +142,7 @@ def _refer(proto: onnx.TensorProto, location: str, offset: int, length: int) -> 
         proto.external_data.add(key=key, value=str(value))
 
 
-def _stream(proto: onnx.ModelProto, large: dict[str, ir.TensorProtocol], file: BinaryIO) -> None:
-    """Write the model with the data of its large initializers spliced in, one at a time."""
+def _spliced(proto: onnx.ModelProto, large: dict[str, ir.TensorProtocol]) -> SelfContained:
     initializers: list[tuple[bytes, ir.TensorProtocol | None]] = []
     for initializer in proto.graph.initializer:
         tensor = large.get(initializer.name)
@@ -131,11 +155,8 @@ def _stream(proto: onnx.ModelProto, large: dict[str, ir.TensorProtocol], file: B
     graph = proto.graph.SerializeToString(deterministic=True)
     proto.ClearField("graph")
     size = len(graph) + sum(len(head) for head, _ in initializers) + sum(t.nbytes for t in large.values())
-    file.write(proto.SerializeToString(deterministic=True) + _field(_GRAPH, size) + graph)
-    for head, tensor in initializers:
-        file.write(head)
-        if tensor is not None:
-            _write_data(tensor, file)
+    start = proto.SerializeToString(deterministic=True) + _field(_GRAPH, size) + graph
+    return SelfContained([start, *(piece for pair in initializers for piece in pair if piece is not None)])
 
 
 def _field(number: int, size: int) -> bytes:
@@ -156,7 +177,7 @@ def _whole_or_absent(path: Path) -> Iterator[BinaryIO]:
             yield file
         partial.replace(path)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             raise DiskFullError(f"The disk filled up while writing '{path.name}'. Free some space.") from None
         raise
     finally:

@@ -6,6 +6,7 @@ import contextlib
 import json
 import logging
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -13,7 +14,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar, cast
 
@@ -26,7 +28,7 @@ from seamline.errors import (
     error_from,
 )
 from seamline.isolation.memory import anonymous_bytes, default_limit
-from seamline.isolation.wire import ERROR, QUESTION, result_type
+from seamline.isolation.wire import ANSWER, CALL, ERROR, QUESTION, result_type
 
 T = TypeVar("T")
 
@@ -49,8 +51,9 @@ class Child:
     After a crash or a broken limit, the next call gets a new process.
     """
 
-    def __init__(self, role: str, memory_bytes: int | None = None) -> None:
-        """`role` names the process in errors, like 'The builder'."""
+    def __init__(self, role: str, memory_bytes: int | None = None, malloc: Sequence[str] = ()) -> None:
+        """`role` names the process in errors, like 'The builder'. `malloc` tunes glibc's allocator."""
+        self._malloc = malloc
         self._role = role
         self._memory_bytes = memory_bytes or default_limit()
         self._process: _Process | None = None
@@ -64,7 +67,7 @@ class Child:
     def warm(self, function: Callable[..., None], *arguments: Any) -> None:
         """Start the process and let it run `function`, without waiting. Its outcome is ignored."""
         process = self._running()
-        process.send((function, arguments))
+        process.send(CALL, (function, arguments))
         process.unread_replies += 1
 
     def call(
@@ -77,16 +80,18 @@ class Child:
     ) -> T:
         """Run a module-level function in the child. Its result must fit its return annotation, as JSON.
 
-        `answer` serves the child's `ask_parent`. A `SeamlineError` arrives as itself.
+        `answer` serves the child's `ask_parent`; it may return a `Future`, and then serves other
+        questions meanwhile. A `SeamlineError` arrives as itself.
         """
         process = self._running()
         deadline = time.monotonic() + seconds
         try:
-            process.send((function, arguments))
+            process.send(CALL, (function, arguments))
             while True:
                 message = self._receive(process, deadline, seconds, cancel)
                 if message[:1] == QUESTION:
-                    process.send(answer(json.loads(message[1:])) if answer else None)
+                    number, question = json.loads(message[1:])
+                    process.answer(number, answer(question) if answer else None)
                 elif process.unread_replies:
                     process.unread_replies -= 1
                 else:
@@ -110,13 +115,15 @@ class Child:
         if self._process is not None and self._process.popen.poll() is not None:
             self.close()
         if self._process is None:
-            self._process = _Process()
+            self._process = _Process(self._malloc)
         return self._process
 
     def _receive(
         self, process: _Process, deadline: float, seconds: float, cancel: threading.Event | None
     ) -> bytes:
         while True:
+            if process.failed_answer is not None:
+                raise process.failed_answer
             if cancel is not None and cancel.is_set():
                 raise JobCancelledError("The job was cancelled.")
             if time.monotonic() > deadline:
@@ -134,11 +141,13 @@ class Child:
 
 
 class _Process:
-    def __init__(self) -> None:
+    def __init__(self, malloc: Sequence[str]) -> None:
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by kill)
         self.unread_replies = 0
+        self.failed_answer: BaseException | None = None
+        self._sending = threading.Lock()
         self.channel: Connection[Any, Any] = Connection(ours.detach())
         path = json.dumps([os.path.abspath(entry) for entry in sys.path])  # noqa: PTH100 (keeps links)
         try:
@@ -148,17 +157,29 @@ class _Process:
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
                 pass_fds=(theirs.fileno(), lifeline),
-                env=_environment(),
+                env=_environment(malloc),
                 start_new_session=True,
             )
         finally:
             theirs.close()
             os.close(lifeline)
 
-    def send(self, message: Any) -> None:
+    def send(self, kind: bytes, message: Any) -> None:
         # A dead child shows when its reply is read.
-        with contextlib.suppress(ConnectionError):
-            self.channel.send(message)
+        with self._sending, contextlib.suppress(OSError):
+            self.channel.send_bytes(kind + pickle.dumps(message))
+
+    def answer(self, number: int, value: Any) -> None:
+        def settle(future: Future[Any]) -> None:
+            if error := future.exception():
+                self.failed_answer = error
+            else:
+                self.answer(number, future.result())
+
+        if isinstance(value, Future):
+            value.add_done_callback(settle)
+        else:
+            self.send(ANSWER, (number, value))
 
     def output(self, last_bytes: int) -> str:
         size = os.fstat(self._output.fileno()).st_size
@@ -183,12 +204,14 @@ class _Process:
                 os.killpg(self.popen.pid, signal.SIGKILL)
         self.popen.wait()
         os.close(self._lifeline)
-        self.channel.close()
+        with self._sending:
+            self.channel.close()
         self._output.close()
 
 
-def _environment() -> dict[str, str]:
-    return {
+def _environment(malloc: Sequence[str]) -> dict[str, str]:
+    tunables = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in malloc)} if malloc else {}
+    return tunables | {
         name: value
         for name, value in os.environ.items()
         if name in _INHERITED or name.startswith(_INHERITED_PREFIXES)

@@ -3,35 +3,44 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import fcntl
+import itertools
 import json
 import os
 import pickle
+import queue
 import resource
 import signal
 import sys
 import threading
 import traceback
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from seamline.errors import DiskFullError, MemoryLimitError, SeamlineError
-from seamline.isolation.wire import ERROR, QUESTION, RESULT, result_type
+from seamline.errors import DiskFullError, MemoryLimitError, SeamlineError, is_disk_full
+from seamline.isolation.wire import CALL, ERROR, QUESTION, RESULT, result_type
 
 # Each child process has exactly one parent.
 _parent: Connection[Any, Any] | None = None
-_asking = threading.Lock()
+_sending = threading.Lock()
+_numbers = itertools.count()
+_answers: dict[int, Future[Any]] = {}
 
 
 def ask_parent(question: Any) -> Any:
-    """Send JSON data to the `answer` function of the call in progress, and return what that returns."""
+    """Send JSON data to the `answer` function of the call in progress, and return what that returns.
+
+    Several threads may wait for their answers at once.
+    """
     if _parent is None:
         raise RuntimeError("ask_parent works only inside Child.call")
-    with _asking:
-        _parent.send_bytes(QUESTION + json.dumps(question).encode())
-        return _parent.recv()
+    number = next(_numbers)
+    answer = _answers[number] = Future()
+    with _sending:
+        _parent.send_bytes(QUESTION + json.dumps([number, question]).encode())
+    return answer.result()
 
 
 def serve(channel: int, lifeline: int) -> None:
@@ -42,12 +51,25 @@ def serve(channel: int, lifeline: int) -> None:
         # When the machine runs out of memory, the kernel should take this process, not the service.
         Path("/proc/self/oom_score_adj").write_text("1000")
     _parent = Connection(channel)
+    calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(_parent, calls), daemon=True).start()
     while True:
-        try:
-            call = _parent.recv_bytes()
-        except (EOFError, OSError):
-            os._exit(0)
-        _parent.send_bytes(_reply_to(call))
+        reply = _reply_to(calls.get())
+        with _sending:
+            _parent.send_bytes(reply)
+
+
+def _listen(parent: Connection[Any, Any], calls: queue.SimpleQueue[bytes]) -> None:
+    try:
+        while True:
+            message = parent.recv_bytes()
+            if message[:1] == CALL:
+                calls.put(message[1:])
+            else:
+                number, answer = pickle.loads(message[1:])
+                _answers.pop(number).set_result(answer)
+    finally:
+        os._exit(0)
 
 
 def _reply_to(call: bytes) -> bytes:
@@ -64,7 +86,7 @@ def _translate(error: Exception) -> SeamlineError:
         return error
     if isinstance(error, MemoryError):
         return MemoryLimitError("The work needs more memory than this machine has.")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if is_disk_full(error):
         return DiskFullError("The disk is full. Free some space and submit again.")
     traceback.print_exception(error, file=sys.stderr)
     place = traceback.extract_tb(error.__traceback__)[-1]

@@ -1,13 +1,22 @@
-"""How much memory a child may use, and how much it does."""
+"""How much of the machine a child may use, and how much memory it does."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import math
+import os
 from pathlib import Path
 
 import psutil
 
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_CGROUP_CPU = Path("/sys/fs/cgroup/cpu.max")
+
+HUGE_PAGES = ("hugetlb=1",)
+"""For `Child`: a build or a run touches gigabytes once, and would take a page fault for every 4 KiB."""
+KEEP_FREED = ("mmap_max=0", f"trim_threshold={2**40}")
+"""For `Child`: use freed memory again rather than fault in more, until `release_freed`."""
 
 
 def default_limit() -> int:
@@ -19,16 +28,40 @@ def default_limit() -> int:
     return total * 4 // 5
 
 
+def usable_cores() -> int:
+    """Of the machine, those that this process may run on, within the container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, _CGROUP_CPU.read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def release_freed() -> None:
+    """Hand back to the system what glibc keeps of freed memory: after a build, most of its peak."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def anonymous_bytes(pid: int) -> int:
     """Resident memory of a process and its descendants, less mapped files, which the kernel can drop.
 
     A limit on address space would be simpler, but CUDA reserves far more than it uses.
     """
-    used = 0
-    with contextlib.suppress(psutil.Error):
-        root = psutil.Process(pid)
-        for process in (root, *root.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                memory = process.memory_info()
-                used += memory.rss - getattr(memory, "shared", 0)
+    used, family = 0, [pid]
+    while family:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(family.pop())
+            memory = process.memory_info()
+            used += memory.rss - getattr(memory, "shared", 0)
+            family += _children(process)
     return used
+
+
+def _children(process: psutil.Process) -> list[int]:
+    """psutil reads every process of the machine for this, and a child is watched ten times a second."""
+    try:
+        threads = Path(f"/proc/{process.pid}/task").iterdir()
+        return [int(pid) for thread in threads for pid in (thread / "children").read_bytes().split()]
+    except OSError:
+        return [child.pid for child in process.children()]

@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 RESULT, ERROR, QUESTION = b"R", b"E", b"Q"
+CALL, ANSWER = b"C", b"A"
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from seamline.errors import (
+    DamagedFileError,
     DiskFullError,
     JobCancelledError,
     QuotaError,
@@ -17,6 +18,7 @@ from seamline.errors import (
     TimeLimitError,
     UnavailableError,
 )
+from seamline.isolation import in_background
 from seamline.jobs.cluster_builder import ClusterBuilder
 from seamline.jobs.journal import Journal
 from seamline.jobs.patience import Patience, endless
@@ -48,6 +50,7 @@ class Attempt:
         self._abandoned = threading.Event()
         self._patiently = Patience(self._cancel, site.store.settings.outage_seconds)
         self._lookups: collections.Counter[tuple[Name, str]] = collections.Counter()
+        self._digests: dict[Path, str] = {}
 
     def abandon(self) -> None:
         """Stop the work and publish nothing: the job was cancelled, or is for another worker to finish."""
@@ -73,7 +76,7 @@ class Attempt:
     def _result(self, cleanup: contextlib.ExitStack) -> Result:
         """`cleanup` runs when the result is out, so that nobody waits for it."""
         seconds = self._store.settings.job_seconds
-        # The child's own limit is not watched while it waits for its builds.
+        # The child's own limit covers neither the fetching nor the storing of files.
         alarm = threading.Timer(seconds, self._cancel.set)
         alarm.daemon = True
         alarm.start()
@@ -113,12 +116,15 @@ class Attempt:
         job, project, store = self.claim.job, self.claim.project, self._store
         options = Options.parse(job.options)
         runner = cleanup.enter_context(self._runners.lend())
+        # This ends any build that the job began and then did not need.
+        cleanup.callback(self._cancel.set)
         offers = self._site.advert.backends
         if options.kind == "compile" and any(o.makes_engines for o in offers if o.name in options.backends):
             self._site.compilers.prepare(project)
         baseline_id = options.gates.no_regression_against
+        self._patiently(store.blobs.link, project, job.model_id, folder / "model")
         task = Task(
-            model=self._fetch(job.model_id, folder / "model"),
+            model=folder / "model",
             samples=self._fetch(job.dataset_id, folder / "samples") if job.dataset_id else None,
             options=options,
             output=output,
@@ -130,13 +136,26 @@ class Attempt:
         )
         task.workspace.mkdir()
         builder = ClusterBuilder(self._site, self._workflows, self.claim, self._cancel, journal.add)
-        return runner.run(
-            task,
-            on_progress=journal.add,
-            builder=builder,
-            cache=self if options.cache else None,
-            cancel=self._cancel,
-        )
+        check = in_background(self._check, job.model_id, task.model)
+        try:
+            return runner.run(
+                task,
+                on_progress=journal.add,
+                builder=builder,
+                cache=self if options.cache else None,
+                cancel=self._cancel,
+                on_digest=self._digests.__setitem__,
+            )
+        finally:
+            # Whatever came of a damaged model, the damage is the cause.
+            check.result()
+
+    def _check(self, sha256: str, path: Path) -> None:
+        try:
+            self._patiently(self._store.blobs.check, self.claim.project, sha256, path)
+        except DamagedFileError:
+            self._cancel.set()
+            raise
 
     def get(self, key: str, into: Path) -> bool:
         """The pipeline's cache. A damaged or unreachable entry costs a build, never the job."""
@@ -150,7 +169,7 @@ class Attempt:
 
     def put(self, key: str, source: Path) -> None:
         with contextlib.suppress(UnavailableError):
-            self._store.cache.put(self.claim.project, key, source)
+            self._store.cache.put(self.claim.project, key, source, self._digests.get(source))
 
     def _fetch(self, sha256: str, into: Path) -> Path:
         self._patiently(self._store.blobs.fetch, self.claim.project, sha256, into)
@@ -158,7 +177,8 @@ class Attempt:
 
     def _store_artifacts(self, output: Path) -> tuple[Artifact, ...]:
         def put(path: Path) -> Artifact:
-            blob = self._patiently(self._store.blobs.put, self.claim.project, path, final=True)
+            known = self._digests.get(path)
+            blob = self._patiently(self._store.blobs.put, self.claim.project, path, known, final=True)
             return Artifact(name=path.name, size=blob.size, sha256=blob.sha256)
 
         # A link could lead to any file that this process may read.

@@ -26,7 +26,6 @@ class _Build:
     id: BuildId
     request: BuildRequest
     queue: str
-    inputs: dict[Path, str]
 
 
 class ClusterBuilder:
@@ -61,7 +60,9 @@ class ClusterBuilder:
         if earlier := sum(outcome is not None for outcome in known.values()):
             self._log(f"{earlier} of {len(builds)} builds were finished earlier, and are not repeated.")
         fresh = list({build.id: build for build in builds if build.id.key not in known}.values())
-        self._share([build for build in builds if known.get(build.id.key, True) is None])
+        for build in builds:
+            if known.get(build.id.key, True) is None:
+                self._enqueue(build)
         self._share([build for build in fresh if build.queue not in self._own_queues])
         results = self._build_here([build for build in fresh if build.queue in self._own_queues])
         results |= self._collect([build for build in builds if build.request.engine not in results])
@@ -71,12 +72,12 @@ class ClusterBuilder:
         return build_queue(self._site.advert, request.backend, request.targets)
 
     def _describe(self, request: BuildRequest) -> _Build:
-        inputs = {path: sha256_of(path) for path in (request.onnx, request.weights) if path is not None}
         queue = self._queue(request)
+        files = request.key or [sha256_of(path) for path in (request.onnx, request.weights) if path]
         # A timing cache changes how long a build takes, not whether its engine will do.
         settings = request.model_dump(mode="json", exclude={"onnx", "weights", "engine", "timing_cache"})
-        key = digest(queue, list(inputs.values()), settings)
-        return _Build(BuildId(self._claim.project, self._claim.job.id, key), request, queue, inputs)
+        key = digest(queue, files, settings)
+        return _Build(BuildId(self._claim.project, self._claim.job.id, key), request, queue)
 
     def _outcomes(self, builds: Sequence[_Build]) -> dict[str, Outcome | None]:
         return self._patiently(self._store.builds.outcomes, self._claim.job.id, {b.id.key for b in builds})
@@ -115,8 +116,11 @@ class ClusterBuilder:
     def _share(self, builds: Sequence[_Build]) -> None:
         for build in builds:
             self._patiently(self._offer, build)
-            self._workflows.enqueue_build(build.queue, build.id)
-            self._patiently(self._store.builds.announce)
+            self._enqueue(build)
+
+    def _enqueue(self, build: _Build) -> None:
+        self._workflows.enqueue_build(build.queue, build.id)
+        self._patiently(self._store.builds.announce)
 
     def _offer(self, build: _Build) -> None:
         here, there = build.request, moved(build.request, Path())
@@ -126,7 +130,7 @@ class ClusterBuilder:
             (here.timing_cache, there.timing_cache),
         )
         files = {
-            name.name: self._store.blobs.put(build.id.project, path, build.inputs.get(path)).sha256
+            name.name: self._store.blobs.put(build.id.project, path).sha256
             for path, name in pairs
             if path and name and path.is_file()
         }

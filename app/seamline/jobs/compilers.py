@@ -7,9 +7,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import psutil
-
 from seamline.errors import JobCancelledError
+from seamline.isolation.memory import usable_cores
 from seamline.pipeline.builder import MOST_AT_ONCE, LocalBuilder, worth_building_at_once
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.config import PipelineConfig
@@ -27,7 +26,7 @@ class Compilers:
 
     def __init__(self, config: PipelineConfig, worker: Worker) -> None:
         # A builder that times kernels needs the GPU to itself.
-        self._size = max(worker.slots, 1 if worker.device else min(psutil.cpu_count() or 1, MOST_AT_ONCE))
+        self._size = max(worker.slots, 1 if worker.device else min(usable_cores(), MOST_AT_ONCE))
         self._config = config
         self._idle = [_Compiler(LocalBuilder(config)) for _ in range(self._size)]
         self._returned = threading.Condition()

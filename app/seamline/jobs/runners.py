@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import os
 from collections.abc import Iterator
 
+from seamline.isolation.memory import usable_cores
 from seamline.pipeline.isolated import Runner
 from seamline.schema.config import PipelineConfig
 
@@ -17,7 +17,7 @@ class Runners:
     def __init__(self, config: PipelineConfig, slots: int) -> None:
         self._config = config
         self._spares = collections.deque(Runner(config) for _ in range(slots))
-        self._has_spare_cores = (os.cpu_count() or 1) > 2 * slots
+        self._has_spare_cores = usable_cores() > 2 * slots
         self._closed = False
 
     @contextlib.contextmanager

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import errno
 import logging
 import threading
 from pathlib import Path
 
-from seamline.errors import DiskFullError, JobCancelledError, SeamlineError
+from seamline.errors import DiskFullError, JobCancelledError, SeamlineError, is_disk_full
 from seamline.jobs.patience import Patience, endless
 from seamline.jobs.routine import Routine
 from seamline.jobs.site import Site
@@ -46,7 +45,11 @@ def moved(request: BuildRequest, folder: Path) -> BuildRequest:
 def store_outcome(site: Site, id: BuildId, request: BuildRequest, result: BuildResult) -> None:
     def stored(path: Path | None) -> str | None:
         made = path is not None and result.fault is None and path.is_file()
-        return site.store.blobs.put(id.project, path).sha256 if path and made else None
+        return (
+            site.store.blobs.put(id.project, path, final=path == request.engine).sha256
+            if path and made
+            else None
+        )
 
     files = {"engine": stored(request.engine), "timing_cache": stored(request.timing_cache)}
     site.store.builds.finish(id, Outcome(result=result, worker_id=site.advert.id, **files))
@@ -72,7 +75,7 @@ def run_shared_build(site: Site, id: BuildId) -> None:
 
 
 def failure_of(error: Exception) -> Failure:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if is_disk_full(error):
         error = DiskFullError("The worker's disk is full. Free some space and submit again.")
     if isinstance(error, SeamlineError):
         return Failure(code=error.code, detail=error.detail)

@@ -15,6 +15,7 @@ import psutil
 from seamline.backends import registry
 from seamline.errors import BuildError, CrashError, MemoryLimitError, SeamlineError, TimeLimitError
 from seamline.isolation import Child
+from seamline.isolation.memory import HUGE_PAGES, KEEP_FREED, release_freed, usable_cores
 from seamline.schema.build import BuildRequest, BuildResult, Fault
 from seamline.schema.config import GIB, PipelineConfig
 
@@ -35,13 +36,18 @@ def worth_building_at_once(requests: Sequence[BuildRequest]) -> int:
     sizes = [sum(path.stat().st_size for path in (r.onnx, r.weights) if path) for r in requests]
     room = psutil.virtual_memory().available // (_MEMORY_PER_WEIGHT_BYTE * max(sizes, default=0) + GIB)
     large = sum(size >= _WORTH_A_PROCESS_BYTES for size in sizes)
-    return max(1, min(large, room, psutil.cpu_count() or 1, MOST_AT_ONCE))
+    cores = usable_cores()
+    # Verification has about one build's work to do, so it gets a core unless builds would queue for it.
+    return max(1, min(large, room, cores if large > cores else cores - 1, MOST_AT_ONCE))
 
 
 class LocalBuilder:
     def __init__(self, config: PipelineConfig) -> None:
         self._config = config
-        self._children = [Child("The builder", config.memory_bytes) for _ in range(MOST_AT_ONCE)]
+        self._children = [
+            Child("The builder", config.memory_bytes, (*HUGE_PAGES, *KEEP_FREED)) for _ in range(MOST_AT_ONCE)
+        ]
+        self._turn = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -63,6 +69,12 @@ class LocalBuilder:
 
     def build(
         self, requests: Sequence[BuildRequest], cancel: threading.Event | None = None
+    ) -> list[BuildResult]:
+        with self._turn:
+            return self._build_all(requests, cancel)
+
+    def _build_all(
+        self, requests: Sequence[BuildRequest], cancel: threading.Event | None
     ) -> list[BuildResult]:
         # A builder that times kernels needs the GPU to itself.
         alone = len(requests) < 2 or any(registry.find(request.backend).needs_gpu for request in requests)
@@ -104,6 +116,9 @@ def _warm(backend: str) -> None:
 
 def _compile(request: BuildRequest, config: PipelineConfig) -> None:
     options = registry.parse_options(request.backend, request.backend_options)
-    registry.find(request.backend)(options, config).compile(request)
+    try:
+        registry.find(request.backend)(options, config).compile(request)
+    finally:
+        release_freed()
     if not request.engine.is_file():
         raise BuildError(f"The backend '{request.backend}' wrote no engine.")

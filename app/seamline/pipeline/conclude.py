@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-
 from seamline.errors import GateError, VerificationError
 from seamline.graph.describe import with_dependence
 from seamline.pipeline.account import account_for
 from seamline.pipeline.gates import evaluate
+from seamline.pipeline.package import Packer
 from seamline.pipeline.proof import Measured
 from seamline.pipeline.provenance import toolchains, versions
 from seamline.pipeline.repair import Healed
 from seamline.pipeline.study import Study
 from seamline.pipeline.summary import summarise
 from seamline.report.files import write_reports
-from seamline.schema.manifest import Partition
 from seamline.schema.report import Failure, Report, Verification
-
-Packager = Callable[[Sequence[Partition]], tuple[Partition, ...]]
 
 
 def conclude(
@@ -25,9 +21,9 @@ def conclude(
     healed: Healed,
     verification: Verification,
     measured: Measured | None = None,
-    package: Packager | None = None,
+    packer: Packer | None = None,
 ) -> Report:
-    """`first` is the study of the graph before any rewrite. Without `package`, only reports are written."""
+    """`first` is the study of the graph before any rewrite. Without `packer`, only reports are written."""
     layout, parts, job = healed.layout, healed.parts, first.job
     for backend in job.backends.values():
         backend.after_partitioning(layout.plan)
@@ -40,8 +36,8 @@ def conclude(
     if verification.outcome == "failed":
         # What is known to be wrong is not handed back.
         failure = Failure(code=VerificationError.code, detail=verification.detail)
-    elif package is not None:
-        partitions = package(partitions)
+    elif packer is not None:
+        partitions = packer.finish(parts, partitions, verification)
     report = Report(
         kind=job.options.kind,
         provisional=not job.compiles,

@@ -6,19 +6,22 @@ import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
 
 from seamline.export.archive import sha256_of
-from seamline.graph.fingerprint import Fingerprints
 from seamline.graph.save import save
+from seamline.isolation import in_background
+from seamline.pipeline.builder import worth_building_at_once
 from seamline.pipeline.job import Job
 from seamline.pipeline.parts import Part, Profiles
 from seamline.pipeline.task import Builder, Cache
 from seamline.pipeline.timing_cache import TimingBuilder
+from seamline.report.wording import count
 from seamline.runtime.device import find_device
 from seamline.schema.build import BuildRequest, BuildResult
 
@@ -36,10 +39,12 @@ class Forge:
         self.cache = cache if job.options.cache else None
         self._local = TimingBuilder(local, self.cache, job.task.workspace)
         self._shared = TimingBuilder(shared or local, self.cache, job.task.workspace)
-        self._fingerprints = Fingerprints()
+        # The local builder's process also parses, which planning needs it for.
+        self._can_start_early = shared is not None and job.overlaps
         self._results: dict[str, BuildResult] = {}
+        self._early: dict[str, tuple[BuildRequest, Future[dict[str, BuildResult]]]] = {}
         self._reused: set[str] = set()
-        self._stored: set[str] = set()
+        self._stored: dict[str, Future[None]] = {}
         self._saved: dict[str, tuple[Path, Path | None]] = {}
         self._folder = job.task.workspace / "parts"
         self._folder.mkdir(exist_ok=True)
@@ -55,6 +60,12 @@ class Forge:
         device = find_device() if any(backend.needs_gpu for backend in self._job.backends.values()) else None
         return [device.name if device else "", *map(sha256_of, self._job.task.config.tensorrt_plugins)]
 
+    def start_early(self, parts: Sequence[Part]) -> None:
+        """Begin to build these. `build` takes up the results, if it is asked for the same engines."""
+        if self._can_start_early and (requests := self._requests(self._keys(parts))):
+            results = in_background(self._make, requests)
+            self._early |= {key: (request, results) for key, request in requests.items()}
+
     def build(
         self, parts: Sequence[Part], meanwhile: Callable[[], None] | None = None
     ) -> tuple[list[Part], list[Failure]]:
@@ -62,32 +73,25 @@ class Forge:
 
         `meanwhile` starts other work, at the point where this process has only to wait.
         """
-        wanted = [(part, target) for part in parts if part.needs_engine for target in self.targets]
-        keys = {(p, t): self._key(p.group.executor, p.given, p.profiles, t) for p, t in wanted}
-        requests = {}
-        for (part, target), key in keys.items():
-            if key in self._results:
-                continue
-            if self.cache is not None and self.cache.get(key, self._engine(key)):
-                self._results[key] = BuildResult()
-                self._reused.add(key)
-            else:
-                onnx, weights = self.save(part.given)
-                requests[key] = self._request(part.group.executor, onnx, weights, part.profiles, target, key)
-        if requests:
-            self._job.journal.say(f"Building {len(requests)} engine{'s' * (len(requests) > 1)}")
+        keys = self._keys(parts)
+        requests = self._requests(keys)
+        early = {key: self._early.pop(key) for key in set(keys.values()) & self._early.keys()}
+        if total := len(requests) + len(early):
+            self._job.journal.say(f"Building {count(total, 'engine')}")
+            self.builds += total
         if meanwhile is not None:
             meanwhile()
+        if early and worth_building_at_once([*requests.values(), *(r for r, _ in early.values())]) == 1:
+            wait([results for _, results in early.values()])
         if requests:
-            self._run(self._shared, requests)
+            self._results |= self._make(requests)
+        self._results |= {key: results.result()[key] for key, (_, results) in early.items()}
         failures = {
             part: Failure(part, target, self._results[key])
             for (part, target), key in reversed(keys.items())
             if self._results[key].fault
         }
-        self._store(
-            [key for key in keys.values() if key not in self._reused and not self._results[key].fault]
-        )
+        self._store([key for key in keys.values() if not self._results[key].fault])
         done = [
             dataclasses.replace(
                 part,
@@ -105,26 +109,62 @@ class Forge:
         key = self._key(backend, model, profiles, target)
         if key not in self._results:
             onnx = self._job.scratch.write(model, key)
-            self._run(self._local, {key: self._request(backend, onnx, None, profiles, target, key)})
+            self.builds += 1
+            request = self._request(backend, onnx, None, profiles, target, key)
+            (self._results[key],) = self._local.build([request])
         return self._results[key]
 
     def save(self, model: ir.Model) -> tuple[Path, Path | None]:
         """The model as a file of its own, and its external data if it is over 2 GB."""
-        key = self._fingerprints.of(model)
+        key = self._job.fingerprints.of(model)
         if key not in self._saved:
             path = self._folder / f"{key[:16]}.onnx"
             self._saved[key] = path, save(model, path)
         return self._saved[key]
 
-    def _run(self, builder: Builder, requests: dict[str, BuildRequest]) -> None:
-        self.builds += len(requests)
-        self._results.update(zip(requests, builder.build(list(requests.values())), strict=True))
+    def wait_for_cache(self) -> None:
+        for stored in list(self._stored.values()):
+            stored.result()
+
+    def _keys(self, parts: Sequence[Part]) -> dict[tuple[Part, str | None], str]:
+        wanted = [(part, target) for part in parts if part.needs_engine for target in self.targets]
+        return {(p, t): self._key(p.group.executor, p.given, p.profiles, t) for p, t in wanted}
+
+    def _requests(self, keys: Mapping[tuple[Part, str | None], str]) -> dict[str, BuildRequest]:
+        """For the engines that are neither built, nor begun, nor in the cache."""
+        missing = {}
+        for wanted, key in keys.items():
+            if key in self._results or key in self._early:
+                continue
+            if self.cache is not None and self.cache.get(key, self._engine(key)):
+                self._results[key] = BuildResult()
+                self._reused.add(key)
+            else:
+                missing[key] = wanted
+        requests = {}
+        for key, (part, target) in missing.items():
+            backend, scratch = self._job.backends[part.group.executor], self._job.scratch
+            # Several builds, or one for another GPU, may go to other workers and need their own files.
+            if len(missing) == 1 and backend.reads_external_data and not backend.needs_gpu:
+                files: tuple[Path, Path | None] = scratch.write(part.given, key), scratch.weights
+            else:
+                files = self.save(part.given)
+            requests[key] = self._request(backend.name, *files, part.profiles, target, key)
+        return requests
+
+    def _make(self, requests: Mapping[str, BuildRequest]) -> dict[str, BuildResult]:
+        results = dict(zip(requests, self._shared.build(list(requests.values())), strict=True))
+        self._store([key for key, result in results.items() if not result.fault])
+        return results
 
     def _store(self, keys: Sequence[str]) -> None:
+        def put(cache: Cache, key: str) -> None:
+            self._job.digests.of(self._engine(key))
+            cache.put(key, self._engine(key))
+
         for key in keys:
-            if self.cache is not None and key not in self._stored:
-                self.cache.put(key, self._engine(key))
-                self._stored.add(key)
+            if self.cache is not None and key not in self._reused and key not in self._stored:
+                self._stored[key] = in_background(put, self.cache, key)
 
     def _engine(self, key: str) -> Path:
         return self._folder / f"{key}.engine"
@@ -141,12 +181,13 @@ class Forge:
             profiles=profiles,
             targets=(target,) if target else (),
             tf32=self._job.options.tf32,
+            key=key,
         )
 
     def _key(self, name: str, model: ir.Model, profiles: Profiles, target: str | None) -> str:
         backend = self._job.backends[name]
         ingredients = [
-            self._fingerprints.of(model),
+            self._job.fingerprints.of(model),
             [{k: p.model_dump(exclude={"source"}) for k, p in each.items()} for each in profiles],
             [name, backend.version(), backend.options.model_dump(mode="json")],
             [target, self._job.options.tf32, self.environment],

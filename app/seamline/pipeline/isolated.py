@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import gc
+import re
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
@@ -10,13 +12,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from seamline.errors import ChildError, InvalidDatasetError, InvalidModelError, SeamlineError
-from seamline.isolation import Child, ask_parent
+from seamline.isolation import Child, ask_parent, in_background
+from seamline.isolation.memory import HUGE_PAGES
 from seamline.pipeline.task import Builder, Cache, Task
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.config import PipelineConfig
 from seamline.schema.description import DatasetDescription, Inspection
 from seamline.schema.progress import Progress
 from seamline.schema.report import Report
+
+_SHA256 = re.compile("[0-9a-f]{64}")
 
 
 def inspect_model(path: Path, config: PipelineConfig) -> Inspection:
@@ -39,7 +44,7 @@ class Runner:
     """A child process for one task. It warms up from the moment it is made, so make it early."""
 
     def __init__(self, config: PipelineConfig) -> None:
-        self._child = Child("The job's process", config.memory_bytes)
+        self._child = Child("The job's process", config.memory_bytes, HUGE_PAGES)
         self._child.warm(_warm, config)
 
     def __enter__(self) -> Self:
@@ -59,10 +64,13 @@ class Runner:
         builder: Builder | None = None,
         cache: Cache | None = None,
         cancel: threading.Event | None = None,
+        on_digest: Callable[[Path, str], None] | None = None,
     ) -> Report:
         """Write the task's artifacts and return its report.
 
         A failed verification or gate is the report's `failure`. Anything else raises a `SeamlineError`.
+        `builder` and `cache` are called on threads of their own, and a build that turned out not to be
+        needed may outlast this call. `on_digest` hears the SHA-256 of files that will not change again.
         """
 
         def answer(question: Any) -> Any:
@@ -70,11 +78,13 @@ class Runner:
                 case ["progress", progress] if on_progress:
                     on_progress(Progress.model_validate(progress))
                 case ["build", requests] if builder:
-                    return builder.build([_confined_request(request, task) for request in requests])
+                    return in_background(builder.build, [_confined_request(each, task) for each in requests])
                 case ["get", str(key), str(path)] if cache and key.isalnum():
-                    return cache.get(key, _confined(Path(path), task))
+                    return in_background(cache.get, key, _confined(Path(path), task))
                 case ["put", str(key), str(path)] if cache and key.isalnum():
-                    cache.put(key, _confined(Path(path), task))
+                    return in_background(cache.put, key, _confined(Path(path), task))
+                case ["digest", str(path), str(sha256)] if on_digest and _SHA256.fullmatch(sha256):
+                    on_digest(Path(path), sha256)
             return None
 
         shared = (builder is not None, cache is not None)
@@ -115,6 +125,9 @@ class _Parent:
     def report(self, progress: Progress) -> None:
         ask_parent(["progress", progress.model_dump(mode="json")])
 
+    def tell_digest(self, path: Path, sha256: str) -> None:
+        ask_parent(["digest", str(path), sha256])
+
 
 @functools.cache
 def _local_builder(config: PipelineConfig) -> Any:
@@ -133,6 +146,9 @@ def _warm(config: PipelineConfig) -> None:
 def _run(task: Task, shared_builder: bool, shared_cache: bool) -> Report:
     from seamline.pipeline.stages import run
 
+    if task.options.kind == "plan":
+        # The process ends with its task, and a plan makes little garbage.
+        gc.disable()
     parent = _Parent()
     return run(
         task,
@@ -140,6 +156,7 @@ def _run(task: Task, shared_builder: bool, shared_cache: bool) -> Report:
         builder=parent if shared_builder else None,
         cache=parent if shared_cache else None,
         on_progress=parent.report,
+        on_digest=parent.tell_digest,
     )
 
 

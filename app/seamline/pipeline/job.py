@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
@@ -15,13 +15,16 @@ from seamline.errors import BackendUnavailableError
 from seamline.export.archive import sha256_of
 from seamline.export.registry import with_export_needs
 from seamline.graph.describe import outline
+from seamline.graph.fingerprint import Fingerprints
 from seamline.graph.load import load
+from seamline.graph.mapped import MappedTensor
 from seamline.graph.normalise import normalise
 from seamline.graph.override import override_inputs
 from seamline.graph.samples import Sample, describe_samples, read_samples
 from seamline.graph.save import Scratch
-from seamline.isolation import Child
+from seamline.isolation import Child, in_background
 from seamline.pipeline.admission import admit, check_backends
+from seamline.pipeline.digests import Digests
 from seamline.pipeline.inputs import InputSpace, resolve_inputs
 from seamline.pipeline.journal import Journal
 from seamline.pipeline.sessions import Sessions
@@ -46,13 +49,25 @@ class Job:
     inspection: Inspection
     space: InputSpace
     samples: tuple[Sample, ...]
+    digests: Digests = field(default_factory=Digests)
+    fingerprints: Fingerprints = field(default_factory=Fingerprints)
 
     @property
     def compiles(self) -> bool:
         return self.options.kind == "compile"
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether to verify and package beside the build.
 
-def open_job(task: Task, child: Child, journal: Journal) -> tuple[Job, ir.Model]:
+        On a GPU the builder times kernels, and half precision ends with other graphs than it first builds.
+        """
+        return self.options.precision == "fp32" and not any(b.needs_gpu for b in self.backends.values())
+
+
+def open_job(
+    task: Task, child: Child, journal: Journal, digests: Digests | None = None
+) -> tuple[Job, ir.Model]:
     """The job, and a normalised copy of its model to work on."""
     config = task.config
     check_backends(task.options, config)
@@ -85,8 +100,20 @@ def open_job(task: Task, child: Child, journal: Journal) -> tuple[Job, ir.Model]
         inspection=inspection,
         space=space,
         samples=samples.samples if samples else (),
+        digests=digests or Digests(),
     )
+    _prepare_weights(job, flat)
     return job, flat
+
+
+def _prepare_weights(job: Job, model: ir.Model) -> None:
+    """On other cores, while this one analyses. Whoever needs a weight first meets any error again."""
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    weights = [tensor for tensor in tensors if isinstance(tensor, MappedTensor)]
+    if any(backend.makes_engines for backend in job.backends.values()):
+        in_background(job.scratch.prepare, weights)
+        if job.compiles:
+            in_background(job.fingerprints.prepare, weights)
 
 
 def _backends(options: Options, task: Task) -> dict[str, Backend]:

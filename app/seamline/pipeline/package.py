@@ -1,22 +1,29 @@
-"""The package stage: bundles, exports and partitioned.onnx."""
+"""The package stage: bundles, exports and partitioned.onnx.
+
+Most of their bytes are known before the engines are, so they are drafted beside the build.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import shutil
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import onnx_ir as ir
 
 from seamline.errors import ExecutionError
-from seamline.export.bundle import write_bundle
+from seamline.export.archive import Archive, Content, sha256_of
+from seamline.export.bundle import BundleWriter, write_bundle
 from seamline.export.partitioned import Piece, assemble
 from seamline.export.registry import write_export
 from seamline.graph.edges import bodies
-from seamline.graph.save import save
+from seamline.graph.save import save, self_contained
 from seamline.graph.types import describe_tensor
 from seamline.pipeline.forge import Forge
 from seamline.pipeline.job import Job
@@ -27,100 +34,199 @@ from seamline.schema.manifest import REMAINDER, Manifest, Partition, Provenance
 from seamline.schema.report import Verification
 
 
-def package(
+@dataclass(frozen=True)
+class _Whole:
+    """partitioned.onnx, in a draft's folder."""
+
+    hashes: Mapping[Path, str]
+    notes: Sequence[str]
+
+
+@dataclass
+class _Draft:
+    graphs: Mapping[str, ir.Model]
+    folder: Path
+    archive: Archive
+    bundle: BundleWriter
+    whole: Future[_Whole]
+    steps: list[Future[None]]
+    engines: Mapping[str, Path] | None = None
+
+
+class Packer:
+    """Nothing reaches the output folder before `finish`, which a failed verification never calls."""
+
+    def __init__(self, job: Job, forge: Forge, reference: Reference) -> None:
+        self._job = job
+        self._forge = forge
+        self._reference = reference
+        self._bundler, self._assembler = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._numbers = itertools.count()
+        self._draft: _Draft | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._discard()
+        self._assembler.shutdown()
+        self._bundler.shutdown()
+
+    def begin(self, parts: Sequence[Part]) -> None:
+        """Write what there is of these parts, in the hope that they are the final ones."""
+        if self._job.overlaps:
+            self._drafted(parts)
+
+    def finish(
+        self, parts: Sequence[Part], partitions: Sequence[Partition], verification: Verification
+    ) -> tuple[Partition, ...]:
+        """Write the artifacts, and return the partitions as the first bundle has them."""
+        job, output, targets = self._job, self._job.task.output, self._forge.targets
+        job.journal.enter("package", "Writing the artifacts")
+        draft = self._drafted(parts)
+        several = len(targets) > 1 and any(part.needs_engine for part in parts)
+        manifests: list[Manifest] = []
+        for target in targets if several else targets[:1]:
+            suffix = f"-{target}" if several else ""
+            path, engines = output / f"bundle{suffix}.zip", _engines(parts, target)
+            manifest = _manifest(job, parts, partitions, verification, target)
+            if manifests:
+                manifest = write_bundle(path, manifest, {**self._contents(draft.graphs), **engines})
+            else:
+                manifest = self._complete(draft, manifest, path)
+            manifests.append(manifest)
+            for export in job.options.exports:
+                files = {**self._files(draft.graphs), **engines}
+                write_export(export, output / f"{export}{suffix}.zip", manifest, files)
+        for stem in ("bundle", *job.options.exports) if several else ():
+            _duplicate(output / f"{stem}-{targets[0]}.zip", output / f"{stem}.zip")
+        whole = draft.whole.result()
+        job.journal.note(*whole.notes)
+        for path, sha256 in whole.hashes.items():
+            self._publish(path, output / path.name, sha256)
+        return manifests[0].partitions
+
+    def _drafted(self, parts: Sequence[Part]) -> _Draft:
+        graphs, draft = _graphs(parts), self._draft
+        is_built = all(part.engines for part in parts if part.needs_engine)
+        engines = _engines(parts, self._forge.targets[0]) if is_built else None
+        if draft is None or draft.graphs != graphs or draft.engines not in (None, engines):
+            self._discard()
+            draft = self._draft = self._open(parts, graphs)
+        if engines is not None and draft.engines is None:
+            draft.engines = engines
+            draft.steps.append(self._bundler.submit(draft.bundle.add, engines))
+        return draft
+
+    def _open(self, parts: Sequence[Part], graphs: Mapping[str, ir.Model]) -> _Draft:
+        folder = self._job.task.workspace / f"draft-{next(self._numbers)}"
+        folder.mkdir()
+        archive = Archive(folder / "bundle.zip")
+        bundle = BundleWriter(archive, self._job.digests.of)
+        step = self._bundler.submit(lambda: bundle.add(self._contents(graphs)))
+        whole = self._assembler.submit(_write_partitioned, self._job, parts, self._reference, folder)
+        return _Draft(graphs, folder, archive, bundle, whole, [step])
+
+    def _discard(self) -> None:
+        draft, self._draft = self._draft, None
+        if draft is None:
+            return
+        draft.whole.cancel()
+        for step in draft.steps:
+            step.cancel()
+        self._bundler.submit(draft.archive.close)
+        self._assembler.submit(shutil.rmtree, draft.folder, ignore_errors=True)
+
+    def _complete(self, draft: _Draft, manifest: Manifest, path: Path) -> Manifest:
+        for step in draft.steps:
+            step.result()
+        manifest, sha256 = draft.bundle.finish(manifest)
+        self._publish(draft.folder / "bundle.zip", path, sha256)
+        return manifest
+
+    def _publish(self, drafted: Path, path: Path, sha256: str) -> None:
+        shutil.move(drafted, path)
+        self._job.digests.record(path, sha256)
+
+    def _contents(self, graphs: Mapping[str, ir.Model]) -> dict[str, Content]:
+        """Below 2 GB, a graph goes straight into the zip."""
+        contents: dict[str, Content] = {}
+        for name, model in graphs.items():
+            stream = self_contained(model)
+            contents |= {name: stream} if stream else self._files({name: model})
+        return contents
+
+    def _files(self, graphs: Mapping[str, ir.Model]) -> dict[str, Path]:
+        files = {}
+        for name, model in graphs.items():
+            files[name], weights = self._forge.save(model)
+            if weights is not None:
+                files[f"parts/{weights.name}"] = weights
+        return files
+
+
+def _paths(part: Part) -> dict[str, str]:
+    """In the bundle, by the partition's field."""
+    paths = {"onnx": f"parts/{part.id}.onnx"}
+    if part.given is not part.runnable:
+        paths["built_from"] = f"parts/{part.id}.{part.study.job.options.precision}.onnx"
+    if part.needs_engine:
+        paths["engine"] = f"engines/{part.id}.engine"
+    return paths
+
+
+def _graphs(parts: Sequence[Part]) -> dict[str, ir.Model]:
+    return {
+        path: part.runnable if field == "onnx" else part.given
+        for part in parts
+        for field, path in _paths(part).items()
+        if field != "engine"
+    }
+
+
+def _engines(parts: Sequence[Part], target: str | None) -> dict[str, Path]:
+    return {_paths(part)["engine"]: part.engines[target] for part in parts if part.needs_engine}
+
+
+def _manifest(
     job: Job,
     parts: Sequence[Part],
     partitions: Sequence[Partition],
     verification: Verification,
-    forge: Forge,
-    reference: Reference,
-) -> tuple[Partition, ...]:
-    """Write the artifacts, and return the partitions as the first bundle has them."""
-    job.journal.enter("package", "Writing the artifacts")
-    with ThreadPoolExecutor(1) as beside:
-        whole = beside.submit(_write_partitioned, job, parts, reference)
-        packed = _write_bundles(job, parts, partitions, verification, forge)
-        whole.result()
-    return packed
-
-
-def _write_bundles(
-    job: Job, parts: Sequence[Part], partitions: Sequence[Partition], verification: Verification, forge: Forge
-) -> tuple[Partition, ...]:
-    output = job.task.output
-    several = len(forge.targets) > 1 and any(part.needs_engine for part in parts)
-    manifests = []
-    for target in forge.targets if several else forge.targets[:1]:
-        manifest, files = lay_out(job, parts, partitions, verification, forge, target)
-        suffix = f"-{target}" if several else ""
-        manifests.append(manifest := write_bundle(output / f"bundle{suffix}.zip", manifest, files))
-        for export in job.options.exports:
-            write_export(export, output / f"{export}{suffix}.zip", manifest, files)
-    for stem in ("bundle", *job.options.exports) if several else ():
-        _duplicate(output / f"{stem}-{forge.targets[0]}.zip", output / f"{stem}.zip")
-    return manifests[0].partitions
-
-
-def lay_out(
-    job: Job,
-    parts: Sequence[Part],
-    partitions: Sequence[Partition],
-    verification: Verification,
-    forge: Forge,
     target: str | None,
-) -> tuple[Manifest, dict[str, Path]]:
-    """The manifest of one target's bundle, and its files by their paths in it."""
-    files: dict[str, Path] = {}
-
-    def add(name: str, saved: tuple[Path, Path | None]) -> str:
-        files[name], weights = saved
-        if weights is not None:
-            files[f"parts/{weights.name}"] = weights
-        return name
-
+) -> Manifest:
     placed = []
     for part, partition in zip(parts, partitions, strict=True):
-        update: dict[str, object] = {"onnx": add(f"parts/{part.id}.onnx", forge.save(part.runnable))}
-        if part.given is not part.runnable:
-            update["built_from"] = add(
-                f"parts/{part.id}.{job.options.precision}.onnx", forge.save(part.given)
-            )
-        if part.needs_engine:
-            engine = part.engines[target]
-            update |= {
-                "engine": add(f"engines/{part.id}.engine", (engine, None)),
-                "engine_bytes": engine.stat().st_size,
-            }
-        placed.append(partition.model_copy(update=update))
+        size = {"engine_bytes": part.engines[target].stat().st_size} if part.needs_engine else {}
+        placed.append(partition.model_copy(update={**_paths(part), **size}))
     provenance = Provenance(
         source_sha256=job.source_sha256,
         options=job.options.model_dump(mode="json"),
         versions=versions(job),
         toolchains=toolchains(job, (target,) if target else ()),
-        target=target if len(forge.targets) > 1 else None,
+        target=target if len(job.options.targets) > 1 else None,
         verification=verification.outcome,
         engines_executed=verification.engines_executed,
     )
     outputs = tuple(map(describe_tensor, job.source.graph.outputs))
     return Manifest(
         inputs=job.space.tensors, outputs=outputs, partitions=tuple(placed), provenance=provenance
-    ), files
+    )
 
 
-def _write_partitioned(job: Job, parts: Sequence[Part], reference: Reference) -> None:
+def _write_partitioned(job: Job, parts: Sequence[Part], reference: Reference, folder: Path) -> _Whole:
     pieces = [Piece(part.id, part.group.executor, part.runnable) for part in parts]
-    model = assemble(job.source, pieces)
+    model, notes = assemble(job.source, pieces), []
     nested = any(bodies(node) for part in parts for node in part.group.nodes)
     if (nested or len(parts) > 1) and reference.runs and (fault := _fault_of(model, job, reference)):
-        job.journal.note(
-            f"partitioned.onnx has no local functions, since ONNX Runtime fails on them. {fault}"
-        )
+        notes.append(f"partitioned.onnx has no local functions, since ONNX Runtime fails on them. {fault}")
         model = assemble(job.source, [Piece(piece.id, REMAINDER, piece.model) for piece in pieces])
-    save(model, job.task.output / "partitioned.onnx")
+    path = folder / "partitioned.onnx"
+    return _Whole({file: sha256_of(file) for file in (path, save(model, path)) if file}, notes)
 
 
 def _fault_of(model: ir.Model, job: Job, reference: Reference) -> str | None:
-    """The parts are verified; this is whether they still run once they are put together."""
+    """Verification is of the parts; this is whether they still run once they are put together."""
     smallest = min(reference.runs, key=lambda run: sum(map(math.prod, run.case.shapes.values())))
     try:
         job.sessions.open(model).run(smallest.feeds)

@@ -66,15 +66,38 @@ class Part:
 
 def make_parts(layout: Layout) -> list[Part]:
     """Raises `MissingRangeError` where an engine needs a bound that nothing gives; a plan only notes that."""
+    study, parts = layout.study, _parts(layout)
+    for part in parts:
+        if part.needs_engine and (request := _request_for_bound(study, part.group)):
+            if study.job.compiles:
+                raise MissingRangeError(request)
+            study.job.journal.note(request)
+    return parts
+
+
+def settled_parts(layout: Layout) -> list[Part]:
+    """Those whose shapes follow from the declared ranges alone, so that no run should change them."""
+    study = layout.study
+    if study.job.options.require_full and layout.plan.refusals:
+        return []
+    return [
+        part
+        for part in _parts(layout)
+        if part.needs_engine
+        and not _request_for_bound(study, part.group)
+        and all(
+            study.analysis.shape_class(value) in ("static", "input_dependent")
+            for value in (*part.group.inputs, *part.group.outputs)
+        )
+    ]
+
+
+def _parts(layout: Layout) -> list[Part]:
     study, parts = layout.study, []
     for number, group in enumerate(layout.plan.groups):
         inputs = tuple(_input(study, value, value.name in group.shape_inputs) for value in group.inputs)
         extracted = functools.cache(functools.partial(extract, group, study.analysis, "partition"))
-        parts.append(part := Part(f"p{number}", group, study, inputs, extracted))
-        if part.needs_engine and (request := _request_for_bound(study, group)):
-            if study.job.compiles:
-                raise MissingRangeError(request)
-            study.job.journal.note(request)
+        parts.append(Part(f"p{number}", group, study, inputs, extracted))
     return parts
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,10 +22,12 @@ from seamline.errors import (
 )
 from seamline.graph.analysis import Analysis
 from seamline.graph.edges import name_of
+from seamline.graph.samples import Sample
 from seamline.pipeline.bounds import Bounds
 from seamline.pipeline.compare import is_finite, nudged
 from seamline.pipeline.generate import Generator
 from seamline.pipeline.job import Job
+from seamline.pipeline.lanes import Lanes, cost_of
 from seamline.pipeline.observe import Watch
 from seamline.pipeline.sessions import Session, Tensors
 from seamline.schema.report import Case
@@ -61,14 +64,29 @@ class Reference:
         self._made = {value.name for node in job.source.graph for value in node.outputs}
         self._outputs = [name_of(value) for value in job.source.graph.outputs]
         self.watch = watch.among(self._made)
-        self._lock = threading.Lock()
+        self.lanes = Lanes.suited_to(analysis, bounds, job.inspection.description.weight_bytes)
+        self._lock, self._varying = threading.Lock(), threading.Lock()
         self._found: _Outcome | None = None
+        self._error: InputError | None = None
         self._nudged: dict[Run, Tensors | None] = {}
         self._fused: dict[Run, Tensors | None] = {}
 
     @property
+    def has_run(self) -> bool:
+        return self._found is not None
+
+    @property
+    def likely_feeds(self) -> list[Tensors]:
+        """Known before anything runs: the very `feeds` of the runs, if the model accepts them."""
+        return [*(sample.arrays for sample in self._job.samples), *(first for _, first, _ in self._corners)]
+
+    @property
     def runs(self) -> Sequence[Run]:
         return self._outcome.runs
+
+    @property
+    def usual(self) -> Run:
+        return next((run for run in self.runs if run.is_usual), self.runs[0])
 
     @property
     def skipped(self) -> Sequence[Case]:
@@ -83,61 +101,78 @@ class Reference:
     def corners_ran(self) -> bool:
         return not self.skipped and bool(self.runs)
 
+    def settle(self) -> None:
+        """Run now. Raises what is wrong with the inputs."""
+        _ = self._outcome
+
     def tensors(self, names: Sequence[str]) -> list[dict[str, Any]]:
         """For each run, the inputs, the outputs, and those of `names` that the uploaded model has."""
         known = {*self.runs[0].inner, *self._outputs} if self.runs else self._made
         if new := [name for name in dict.fromkeys(names) if name in self._made and name not in known]:
-            session = self._job.sessions.open(self._job.source, also=new)
+            session = self._job.sessions.open(self._job.source, also=new, lanes=self.lanes)
             for run in self.runs:
                 run.inner.update(session.run(run.feeds))
         return [{**run.feeds, **run.inner, **run.outputs} for run in self.runs]
 
     def nudged(self, run: Run) -> Tensors | None:
         """The outputs for inputs that differ by their last bit. None if no input has bits to spare."""
-        if run not in self._nudged:
-            feeds = nudged(run.feeds)
-            self._nudged[run] = None if feeds is None else _attempt(self._outcome.session, feeds)
-        return self._nudged[run]
+        with self._varying:
+            if run not in self._nudged:
+                feeds = nudged(run.feeds)
+                self._nudged[run] = None if feeds is None else _attempt(self._outcome.session, feeds)
+            return self._nudged[run]
+
+    def fused(self, run: Run) -> Tensors | None:
+        """The outputs with ONNX Runtime's optimisations on."""
+        with self._varying:
+            if run not in self._fused:
+                self._fused[run] = _attempt(self._optimised, run.feeds)
+            return self._fused[run]
 
     def variants(self, run: Run) -> Iterator[Tensors]:
         """Other results that the uploaded model has as good a right to. Each is computed when drawn."""
-        if run not in self._fused:
-            self._fused[run] = _attempt(self._optimised, run.feeds)
-        if (outputs := self._fused[run]) is not None:
-            yield outputs
-        if (outputs := self.nudged(run)) is not None:
-            yield outputs
+        for variant in (self.fused, self.nudged):
+            if (outputs := variant(run)) is not None:
+                yield outputs
+
+    @functools.cached_property
+    def _corners(self) -> list[tuple[str, Tensors, Iterator[Tensors]]]:
+        """The name of each, its first inputs, and those to try next."""
+        return [(name, next(attempts), attempts) for name, attempts in self._attempts()]
 
     @functools.cached_property
     def _optimised(self) -> Session:
-        return self._job.sessions.open(self._job.source, optimised=True)
+        return self._job.sessions.open(self._job.source, optimised=True, lanes=self.lanes)
 
     @property
     def _outcome(self) -> _Outcome:
         with self._lock:
+            if self._error is not None:
+                raise self._error
             if self._found is None:
-                self._found = self._run_all()
+                try:
+                    self._found = self._run_all()
+                except InputError as error:
+                    self._error = error
+                    raise
             return self._found
 
     def _run_all(self) -> _Outcome:
         try:
             session = self._job.sessions.open(
-                self._job.source, also=self.watch.tensors, shapes_of=self.watch.shapes
+                self._job.source, also=self.watch.tensors, shapes_of=self.watch.shapes, lanes=self.lanes
             )
         except ExecutionError as error:
             return _Outcome(impossible=f"ONNX Runtime cannot load the uploaded model: {_plain(error)}")
         outcome = _Outcome(session)
-        for sample in self._job.samples:
-            try:
-                outcome.runs.append(
-                    self._run(session, _case(sample.name, "sample", sample.arrays), sample.arrays)
-                )
-            except ExecutionError as error:
-                raise InvalidDatasetError(
-                    f"The model rejects the sample '{sample.name}': {_plain(error)}"
-                ) from None
-        for name, attempts in self._corners():
-            found = self._first_accepted(session, name, attempts)
+        tasks: list[Callable[[], Run | Case]] = [
+            *(functools.partial(self._run_sample, session, sample) for sample in self._job.samples),
+            *(
+                functools.partial(self._first_accepted, session, name, itertools.chain([first], rest))
+                for name, first, rest in self._corners
+            ),
+        ]
+        for found in self.lanes.run(tasks, list(map(cost_of, self.likely_feeds))):
             if isinstance(found, Run):
                 outcome.runs.append(found)
                 continue
@@ -146,17 +181,25 @@ class Reference:
                     f"override_inputs: the model does not take these shapes. {found.skipped}"
                 )
             outcome.skipped.append(found)
-            self._job.journal.note(f"The generated input '{name}' was skipped. {found.skipped}")
+            self._job.journal.note(f"The generated input '{found.name}' was skipped. {found.skipped}")
         if not outcome.runs:
             raise self._request_for_inputs(outcome.skipped[0])
         return outcome
+
+    def _run_sample(self, session: Session, sample: Sample) -> Run:
+        try:
+            return self._run(session, _case(sample.name, "sample", sample.arrays), sample.arrays)
+        except ExecutionError as error:
+            raise InvalidDatasetError(
+                f"The model rejects the sample '{sample.name}': {_plain(error)}"
+            ) from None
 
     def _run(self, session: Session, case: Case, feeds: Tensors) -> Run:
         results = session.run(feeds)
         outputs = {name: results[name] for name in self._outputs}
         return Run(case, feeds, outputs, case.origin == "generated" and case.name == "opt", results)
 
-    def _corners(self) -> Iterator[tuple[str, Iterator[Tensors]]]:
+    def _attempts(self) -> Iterator[tuple[str, Iterator[Tensors]]]:
         job, roots = self._job, self._analysis.symbols.roots
         generator = Generator(self._analysis, job.space, job.samples, job.options.seed)
         done: set[tuple[int, ...]] = set()

@@ -7,12 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
 
 from seamline.errors import BackendUnavailableError, ExecutionError
 from seamline.graph.save import Scratch
+from seamline.isolation.memory import release_freed
+from seamline.pipeline.lanes import Lanes
 from seamline.pipeline.noise import pin_noise
 from seamline.runtime.host import HostSession
 from seamline.schema.config import PipelineConfig
@@ -23,10 +26,21 @@ SHAPE_OF = "seamline.shape_of:"
 
 
 class Session:
-    def __init__(self, path: Path, libraries: Sequence[Path], *, optimised: bool, is_seeded: bool) -> None:
+    """Several threads may run it at once."""
+
+    def __init__(
+        self,
+        path: Path,
+        libraries: Sequence[Path],
+        *,
+        optimised: bool,
+        is_seeded: bool,
+        lanes: Lanes | None = None,
+    ) -> None:
         self._path, self._libraries, self._is_seeded = path, libraries, is_seeded
         self._optimised = optimised
-        self._ran = False
+        self._lanes = lanes
+        self._runs = itertools.count()
         try:
             self._session = self._open()
         except ExecutionError:
@@ -35,13 +49,20 @@ class Session:
             self._session = self._open()
 
     def run(self, tensors: Tensors) -> dict[str, Any]:
-        if self._is_seeded and self._ran:
-            self._session = self._open()
-        self._ran = True
-        return self._session.run(tensors)
+        session = self._open() if self._is_seeded and next(self._runs) else self._session
+        if self._lanes is None or not self._lanes.is_frugal:
+            return session.run(tensors)
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        # A result would keep alive the whole block of the arena that it lies in.
+        results = session.run(tensors, options)
+        results = {name: r.copy() if isinstance(r, np.ndarray) else r for name, r in results.items()}
+        release_freed()
+        return results
 
     def _open(self) -> HostSession:
         options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self._lanes.threads if self._lanes else 0
         # Sessions here run a few times each, on shapes that differ: planning for reuse only costs.
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_prepacking", "1")
@@ -76,9 +97,11 @@ class Sessions:
         optimised: bool = False,
         also: Sequence[str] = (),
         shapes_of: Sequence[str] = (),
+        lanes: Lanes | None = None,
     ) -> Session:
         """`also` names further outputs. The shapes of `shapes_of` come out under `SHAPE_OF` + name.
 
+        With `lanes`, it uses the threads and the memory that they allow.
         Raises `ExecutionError` if ONNX Runtime cannot load the model.
         """
         path = self._scratch.write(model, f"run-{next(self._numbers)}")
@@ -94,4 +117,4 @@ class Sessions:
                 proto.graph.output.add(name=name)
         if pinned or also or shapes_of:
             path.write_bytes(proto.SerializeToString())
-        return Session(path, self._libraries, optimised=optimised, is_seeded=seeded)
+        return Session(path, self._libraries, optimised=optimised, is_seeded=seeded, lanes=lanes)

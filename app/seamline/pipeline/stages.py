@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable
+from pathlib import Path
 
 from seamline.graph.collector import collector_paused
 from seamline.graph.edges import name_of
 from seamline.pipeline.builder import LocalBuilder
 from seamline.pipeline.conclude import conclude
+from seamline.pipeline.digests import Digests
 from seamline.pipeline.forge import Forge
 from seamline.pipeline.job import open_job
 from seamline.pipeline.journal import Journal
 from seamline.pipeline.observe import Watch, to_observe
-from seamline.pipeline.package import package
-from seamline.pipeline.parts import make_parts
+from seamline.pipeline.package import Packer
+from seamline.pipeline.parts import make_parts, settled_parts
 from seamline.pipeline.placement import Constraints, Layout, place, require_full, rewrite
 from seamline.pipeline.proof import open_forge, prove
 from seamline.pipeline.reduce import reduce_precision
 from seamline.pipeline.reference import Reference
-from seamline.pipeline.repair import Healed, heal
+from seamline.pipeline.repair import Healed, Memory, heal
 from seamline.pipeline.study import Study
 from seamline.pipeline.task import Builder, Cache, Task
 from seamline.pipeline.verifier import Verifier
@@ -35,31 +39,34 @@ def run(
     builder: Builder | None = None,
     cache: Cache | None = None,
     on_progress: Callable[[Progress], None] | None = None,
+    on_digest: Callable[[Path, str], None] | None = None,
 ) -> Report:
     """Runs in the calling process; `isolated.Runner` runs it in a child.
 
     `local` parses and makes the trial builds of repairs. `builder`, if given, makes the engines.
     """
     journal = Journal(on_progress)
-    with collector_paused():
-        job, model = open_job(task, local.child, journal)
-        first = Study.first(job, model)
-        layout = _arrange(first)
-        if not job.compiles:
-            return conclude(first, Healed(layout, make_parts(require_full(layout)), ()), _NOT_RUN)
-        layout, reference = _profile(first, layout)
+    with contextlib.ExitStack() as stack:
+        with collector_paused():
+            job, model = open_job(task, local.child, journal, Digests(on_digest))
+            first = Study.first(job, model)
+            layout = _arrange(first)
+            if not job.compiles:
+                return conclude(first, Healed(layout, make_parts(require_full(layout)), ()), _NOT_RUN)
+            reference = Reference(job, first.analysis, first.bounds, _watch(layout))
+            forge = stack.enter_context(open_forge(job, reference, local, builder, cache))
+            stack.callback(forge.wait_for_cache)
+            memory = Memory(layout, forge)
+            if _must_observe(layout):
+                layout = _profile(layout, reference, forge, memory)
 
-    journal.enter("build", "Building")
-    with open_forge(job, reference, local, builder, cache) as forge, Verifier(job, reference) as verifier:
-        healed = heal(layout, forge, verifier)
-        healed, verification, measured = prove(healed, forge, lambda built: _settle(built, forge, verifier))
-    return conclude(
-        first,
-        healed,
-        verification,
-        measured,
-        lambda partitions: package(job, healed.parts, partitions, verification, forge, reference),
-    )
+        journal.enter("build", "Building")
+        packer = stack.enter_context(Packer(job, forge, reference))
+        verifier = stack.enter_context(Verifier(job, reference))
+        healed = heal(layout, forge, verifier, memory, packer.begin)
+        packer.begin(healed.parts)
+        healed, verification, measured = prove(healed, forge, functools.partial(_settle, forge, verifier))
+        return conclude(first, healed, verification, measured, packer)
 
 
 def _arrange(study: Study) -> Layout:
@@ -69,22 +76,31 @@ def _arrange(study: Study) -> Layout:
     return place(study, Constraints())
 
 
-def _profile(first: Study, layout: Layout) -> tuple[Layout, Reference]:
-    """Where a run could tell more than inference, or a cut rests on inference, the model is observed."""
-    study, groups = layout.study, layout.plan.groups
-    if len(groups) <= 1 and not study.analysis.lost_at:
-        return layout, Reference(first.job, first.analysis, first.bounds, Watch())
-    first.job.journal.enter("profile", "Running the model to see its inner shapes")
-    watch = to_observe(study.analysis)
-    boundary = [name_of(value) for group in groups for value in group.outputs]
-    reference = Reference(
-        first.job, first.analysis, first.bounds, Watch([*watch.tensors, *boundary], watch.shapes)
-    )
+def _must_observe(layout: Layout) -> bool:
+    """Where a run could tell more than inference, or a cut rests on inference."""
+    return len(layout.plan.groups) > 1 or bool(layout.study.analysis.lost_at)
+
+
+def _watch(layout: Layout) -> Watch:
+    if not _must_observe(layout):
+        return Watch()
+    watch = to_observe(layout.study.analysis)
+    boundary = [name_of(value) for group in layout.plan.groups for value in group.outputs]
+    return Watch([*watch.tensors, *boundary], watch.shapes)
+
+
+def _profile(layout: Layout, reference: Reference, forge: Forge, memory: Memory) -> Layout:
+    study = layout.study
+    study.job.journal.enter("profile", "Running the model to see its inner shapes")
+    if not study.analysis.lost_at:
+        repaired = {name for lesson in memory.recall() for name in lesson.partition}
+        settled = settled_parts(layout)
+        forge.start_early([part for part in settled if repaired.isdisjoint(map(name_of, part.group.nodes))])
     seen = study.observed(reference)
-    return _arrange(seen) if study.analysis.lost_at else place(seen, Constraints()), reference
+    return _arrange(seen) if study.analysis.lost_at else place(seen, Constraints())
 
 
-def _settle(healed: Healed, forge: Forge, verifier: Verifier) -> tuple[Healed, Verification]:
+def _settle(forge: Forge, verifier: Verifier, healed: Healed) -> tuple[Healed, Verification]:
     """Bring the parts to the job's precision, and verify them on the CPU."""
     if healed.layout.study.job.options.precision == "fp32" or not healed.parts:
         return healed, verifier.finish(healed.parts)

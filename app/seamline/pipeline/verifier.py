@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
-from seamline.errors import JobCancelledError
 from seamline.partition.plan import Group
 from seamline.pipeline.job import Job
 from seamline.pipeline.parts import Part
@@ -33,8 +31,7 @@ class Verifier:
         self._thread.shutdown()
 
     def begin(self, parts: Sequence[Part]) -> None:
-        # On a GPU the builder times kernels, and half precision has other graphs to verify.
-        if self._job.options.precision != "fp32" or any(b.needs_gpu for b in self._job.backends.values()):
+        if not self._job.overlaps:
             return
         for part in parts:
             part.extracted()  # Here, so that both threads get the same model.
@@ -47,12 +44,11 @@ class Verifier:
         pending, self._pending = self._pending, None
         if pending is not None:
             self._abandon.set()
-            with contextlib.suppress(JobCancelledError):
-                pending[1].result()
+            self.reference.settle()
 
     def finish(self, parts: Sequence[Part]) -> Verification:
         self._job.journal.enter("verify", "Verifying")
         if self._pending is not None and self._pending[0] == [part.group for part in parts]:
             return self._pending[1].result()
         self.abandon()
-        return verify(self._job, parts, self.reference)
+        return self._thread.submit(verify, self._job, parts, self.reference).result()

@@ -6,7 +6,9 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,11 @@ from seamline.graph.edges import name_of
 from seamline.pipeline.compare import Difference, nudged
 from seamline.pipeline.job import Job
 from seamline.pipeline.judge import SEVERITY, Finding, Judge
+from seamline.pipeline.lanes import Lanes, cost_of
 from seamline.pipeline.parts import Part
 from seamline.pipeline.reference import Reference
 from seamline.pipeline.sessions import Session, Tensors
+from seamline.report.wording import count
 from seamline.schema.manifest import Outcome
 from seamline.schema.report import Comparison, Verification
 
@@ -29,17 +33,23 @@ def verify(
     job: Job, parts: Sequence[Part], reference: Reference, abandon: threading.Event | None = None
 ) -> Verification:
     """Raises `JobCancelledError` between two runs once `abandon` is set."""
+    abandon, lanes = abandon or threading.Event(), Lanes()
+    if parts and job.overlaps:
+        study = parts[0].study
+        lanes = Lanes.suited_to(study.analysis, study.bounds, job.inspection.description.weight_bytes)
+    head = _head_start(parts[0], reference, lanes, abandon) if lanes.count > 1 else None
     ending = NOT_EXECUTED if any(part.needs_engine for part in parts) else ""
     if reference.impossible:
         return Verification(
             outcome="impossible", detail=f"Nothing was checked. {reference.impossible}{ending}"
         )
     cases = (*(run.case for run in reference.runs), *reference.skipped)
-    check = _Check(job, reference, [name_of(value) for part in parts for value in part.group.outputs])
+    check = _Check(job, reference, [name_of(value) for part in parts for value in part.group.outputs], lanes)
     by_part: list[Comparison] = []
     for part in parts:
         try:
-            by_part += check.part(part, abandon or threading.Event())
+            by_part += check.part(part, abandon, head)
+            head = None
         except ExecutionError as error:
             detail = f"ONNX Runtime runs the uploaded model, but not the partition {part.id}: {error.detail}"
             return Verification(outcome="failed", detail=detail, first_divergence=part.id, cases=cases)
@@ -58,9 +68,45 @@ def verify(
     )
 
 
+@dataclass(frozen=True)
+class _HeadStart:
+    session: Session
+    results: Mapping[int, Tensors]
+    """By the `id` of the feeds."""
+
+
+def _head_start(
+    first: Part, reference: Reference, lanes: Lanes, abandon: threading.Event
+) -> _HeadStart | None:
+    """The first part needs only the model's inputs, so it can run while the reference does."""
+    if reference.has_run:
+        return None
+    likely, results = reference.likely_feeds, {}
+    with ThreadPoolExecutor(1) as beside:
+        # Nearly every verification ends by asking for this, which runs the reference first.
+        beside.submit(lambda: reference.nudged(reference.usual))
+        try:
+            session = _open_stock(first, lanes)
+        except ExecutionError:
+            return None
+        for feeds in sorted(likely, key=cost_of, reverse=True):
+            with contextlib.suppress(ExecutionError):
+                if not abandon.is_set():
+                    results[id(feeds)] = session.run(feeds)
+    return _HeadStart(session, results)
+
+
+def _open_stock(part: Part, lanes: Lanes) -> Session:
+    # The optimiser could undo the rounding that emulates half precision.
+    model = part.lowered.emulated if part.lowered else part.exact
+    return part.study.job.sessions.open(model, optimised=not part.is_reduced, lanes=lanes)
+
+
 class _Check:
-    def __init__(self, job: Job, reference: Reference, boundary: Sequence[str]) -> None:
+    def __init__(self, job: Job, reference: Reference, boundary: Sequence[str], lanes: Lanes) -> None:
         self._job = job
+        self._lanes = lanes
+        self._costs = [cost_of(run.feeds) for run in reference.runs]
         self._reference = reference
         self._runs = reference.runs
         self._judge = Judge(job)
@@ -69,28 +115,36 @@ class _Check:
         self._broken: dict[int, str] = {}
         self.largest_error = 0.0
 
-    def part(self, part: Part, abandon: threading.Event) -> list[Comparison]:
+    def part(self, part: Part, abandon: threading.Event, head: _HeadStart | None) -> list[Comparison]:
         """Also carries the chain on through this part."""
-        sessions, truths = self._job.sessions, self._truths
-        # The optimiser could undo the rounding that emulates half precision.
-        stock = sessions.open(
-            part.lowered.emulated if part.lowered else part.exact, optimised=not part.is_reduced
-        )
-        plain = functools.cache(lambda: sessions.open(part.exact))
+        truths, done = self._truths, head.results if head else {}
+        stock = head.session if head else _open_stock(part, self._lanes)
+        plain = functools.cache(lambda: self._job.sessions.open(part.exact, lanes=self._lanes))
         literal = functools.cache(lambda number: plain().run(truths[number]))
         shaken = functools.cache(lambda number: _nudged_run(plain(), part, truths[number]))
-        optimised = functools.cache(lambda number: stock.run(truths[number]))
-        results = []
-        for number, (chain, truth) in enumerate(zip(self._chains, truths, strict=True)):
+        optimised = functools.cache(lambda n: done.get(id(self._runs[n].feeds)) or stock.run(truths[n]))
+
+        # While a chain has not strayed from the reference, one run serves both checks.
+        numbers = range(len(truths))
+        strayed = [n for n in numbers if self._has_strayed(n, part)]
+        own = [literal if n in strayed and not part.is_reduced else optimised for n in numbers]
+        if literal in own:
+            plain()
+
+        def unless_abandoned(work: Callable[[int], Any], number: int) -> Any:
             if abandon.is_set():
                 raise JobCancelledError("The verification was abandoned.")
-            # While the chain has not strayed from the reference, one run serves both checks.
-            if all(_identical(chain.get(each.name), truth.get(each.name)) for each in part.inputs):
-                chain.update(optimised(number))
-                results.append(optimised(number))
-            else:
-                self._carry(number, stock, part)
-                results.append(optimised(number) if part.is_reduced else literal(number))
+            return work(number)
+
+        carry = functools.partial(self._carry, stock, part)
+        work: list[tuple[Callable[[int], Any], int]] = [
+            *zip(own, numbers, strict=True),
+            *((carry, n) for n in strayed),
+        ]
+        tasks = [functools.partial(unless_abandoned, *each) for each in work]
+        results = self._lanes.run(tasks, [self._costs[n] for _, n in work])[: len(numbers)]
+        for number in set(numbers).difference(strayed):
+            self._chains[number].update(results[number])
 
         def findings(name: str) -> Iterator[Finding]:
             for number, (run, truth) in enumerate(zip(self._runs, truths, strict=True)):
@@ -109,7 +163,7 @@ class _Check:
         comparisons = []
         for name in [name for name in results[0] if name in truths[0]]:
             found = list(findings(name))
-            missed = _worst_first(found) if any(each.found.excess > 1 for each in found) else []
+            missed = self._order(found) if any(each.found.excess > 1 for each in found) else []
             comparisons.append(self._judge.conclude(found, noises(name, missed), partition=part.id))
         # A tensor that a rewrite brought in has no counterpart, and is judged by what follows from it.
         for truth, outputs in zip(truths, results, strict=True):
@@ -138,17 +192,22 @@ class _Check:
         reference, runs = self._reference, self._runs
         if all(each.found.excess <= 1 for each in found):
             # Agreement may be luck, so one run still asks how much rounding matters.
-            usual = next((run for run in runs if run.is_usual), runs[0])
-            variants = iter([(usual, reference.nudged(usual))])
+            variants = iter([(reference.usual, reference.nudged(reference.usual))])
         else:
-            variants = (
-                (runs[n], other) for n in _worst_first(found) for other in reference.variants(runs[n])
-            )
+            variants = ((runs[n], other) for n in self._order(found) for other in reference.variants(runs[n]))
         for run, other in variants:
             if other is not None:
                 yield self._judge.difference(name, other[name], run.outputs[name])
 
-    def _carry(self, number: int, session: Session, part: Part) -> None:
+    def _order(self, findings: Sequence[Finding]) -> list[int]:
+        """In which to look for noise. Any case's noise may explain a miss, so cheap misses go first."""
+        return sorted(range(len(findings)), key=lambda n: (findings[n].found.excess <= 1, self._costs[n]))
+
+    def _has_strayed(self, number: int, part: Part) -> bool:
+        chain, truth = self._chains[number], self._truths[number]
+        return not all(_identical(chain.get(each.name), truth.get(each.name)) for each in part.inputs)
+
+    def _carry(self, session: Session, part: Part, number: int) -> None:
         chain = self._chains[number]
         if number in self._broken:
             return
@@ -156,10 +215,6 @@ class _Check:
             chain.update(session.run(chain))
         except ExecutionError as error:
             self._broken[number] = f"The chain stops at {part.id}: {error.detail[:300]}"
-
-
-def _worst_first(findings: Sequence[Finding]) -> list[int]:
-    return sorted(range(len(findings)), key=lambda number: -findings[number].found.excess)
 
 
 def _nudged_run(session: Session, part: Part, truth: Tensors) -> Tensors | None:
@@ -173,10 +228,10 @@ def _identical(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.array_equal(a, b))
 
 
-def _explain(outcome: Outcome, comparisons: Sequence[Comparison], count: int) -> str:
+def _explain(outcome: Outcome, comparisons: Sequence[Comparison], runs: int) -> str:
     first = next((each for each in comparisons if each.outcome == outcome), None)
     if outcome == "passed" or first is None:
-        inputs = f"{count} input{'s' * (count > 1)}"
+        inputs = count(runs, "input")
         return f"Chained in ONNX Runtime, the partitions match the uploaded model on {inputs}."
     owner = f" of {first.partition}" if first.partition else ""
     place = f"'{first.tensor}'{owner} on the input '{first.case}'"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import importlib
+import sys
 
 import onnx_ir as ir
 
@@ -28,3 +29,5 @@ def warm() -> None:
         schema.model_rebuild()
     # The libraries' objects live as long as the process, so no collection need scan them.
     gc.freeze()
+    # Threads that copy or hash need the GIL between two chunks, and would wait 5 ms for it each time.
+    sys.setswitchinterval(0.0002)

@@ -50,16 +50,18 @@ class HostSession:
         self._exotic_inputs = {value.name for value in inputs if _is_exotic(value.type)}
         self._exotic_outputs = any(_is_exotic(value.type) for value in outputs)
 
-    def run(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    def run(
+        self, tensors: Mapping[str, Any], options: onnxruntime.RunOptions | None = None
+    ) -> dict[str, Any]:
         """Takes what it needs from `tensors`. An optional input may be absent or None."""
         feeds = {name: value for name in self.inputs if (value := tensors.get(name)) is not None}
         try:
             if self._exotic_outputs:
                 wrapped = {name: _wrap(value) for name, value in feeds.items()}
-                results = map(_unwrap, self.session.run_with_ort_values(self.outputs, wrapped))
+                results = map(_unwrap, self.session.run_with_ort_values(self.outputs, wrapped, options))
             else:
                 feeds |= {name: _wrap(feeds[name]) for name in self._exotic_inputs}
-                results = self.session.run(self.outputs, feeds)
+                results = self.session.run(self.outputs, feeds, options)
             return dict(zip(self.outputs, results, strict=True))
         except Exception as error:
             raise ExecutionError(str(error)) from None

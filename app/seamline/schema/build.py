@@ -23,6 +23,7 @@ class BuildRequest(Frozen):
     targets: tuple[str, ...] = Field((), description="Empty: the backend's default.")
     tf32: bool = False
     timing_cache: Path | None = Field(None, description="Read if it exists, and written after the build.")
+    key: str | None = Field(None, description="A digest of all that the engine depends on.")
 
 
 class BuildResult(Frozen):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import re
 import secrets
@@ -35,7 +36,7 @@ class Blobs:
         self._objects = objects
 
     def put(self, project: str, source: Path, sha256: str | None = None, *, final: bool = False) -> Blob:
-        """Store a file, unless the project has it. Pass `sha256` only if you computed it yourself.
+        """Store a file, unless the project has it. Pass `sha256` only if it is not a user's word.
 
         `final` promises that nobody writes to the file again, so that a folder can link it and not copy it.
         """
@@ -75,18 +76,32 @@ class Blobs:
 
     def fetch(self, project: str, sha256: str, into: Path) -> None:
         """Copy a blob to a file, and check it."""
-        try:
+        with self._whole_or_absent(project, sha256, into):
             self._objects.get(self._row(project, sha256).location, into)
-            if sha256_of(into) != sha256:
+        self.check(project, sha256, into)
+
+    def link(self, project: str, sha256: str, into: Path) -> None:
+        """Like `fetch` without the check, for a file that nobody writes to: a folder need not copy it."""
+        with self._whole_or_absent(project, sha256, into):
+            self._objects.get(self._row(project, sha256).location, into, final=True)
+
+    def check(self, project: str, sha256: str, file: Path) -> None:
+        with self._whole_or_absent(project, sha256, file):
+            if sha256_of(file) != sha256:
                 raise DamagedFileError(
                     f"The stored file {sha256[:12]} is damaged. If it is a model or dataset, upload it again."
                 )
+
+    @contextlib.contextmanager
+    def _whole_or_absent(self, project: str, sha256: str, file: Path) -> Iterator[None]:
+        try:
+            yield
         except BaseException as error:
-            into.unlink(missing_ok=True)
             if isinstance(error, DamagedFileError):
                 # The next `put` of this content replaces the copy.
                 with self._database.write() as connection:
                     connection.execute(blobs.update().where(_is(project, sha256)).values(damaged=True))
+            file.unlink(missing_ok=True)
             raise
 
     def _row(self, project: str, sha256: str) -> sa.Row[Any]:

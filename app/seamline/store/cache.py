@@ -24,9 +24,9 @@ class Cache:
             self._blobs.fetch(project, sha256, into)
         return sha256 is not None
 
-    def put(self, project: str, key: str, source: Path) -> None:
+    def put(self, project: str, key: str, source: Path, sha256: str | None = None) -> None:
         """Nobody may write to `source` again; a damaged entry shows when it is read."""
-        entry = {**vars(self._blobs.put(project, source, final=True)), "used_at": Now()}
+        entry = {**vars(self._blobs.put(project, source, sha256, final=True)), "used_at": Now()}
         insert = self._database.insert(cache_entries).values(project=project, key=key, **entry)
         with self._database.write() as connection:
             connection.execute(insert.on_conflict_do_update(index_elements=["project", "key"], set_=entry))

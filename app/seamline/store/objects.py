@@ -37,7 +37,10 @@ class Objects:
             raise InputError("SEAMLINE_BLOB_URL must be s3://bucket/prefix or the path of a folder.")
         else:
             self.folder = Path(url.removeprefix("file://")).absolute()
-            self._store = LocalStore(self.folder, mkdir=True)
+            try:
+                self._store = LocalStore(self.folder, mkdir=True)
+            except (BaseError, OSError) as error:
+                raise InputError(f"SEAMLINE_BLOB_URL: '{self.folder}' cannot hold blobs: {error}") from None
 
     def put(self, location: str, source: Path, *, final: bool = False) -> None:
         if final and self.folder is not None:
@@ -65,7 +68,11 @@ class Objects:
                 ) from None
         return _chunks(result)
 
-    def get(self, location: str, into: Path) -> None:
+    def get(self, location: str, into: Path, *, final: bool = False) -> None:
+        if final and self.folder is not None:
+            with contextlib.suppress(OSError):
+                into.hardlink_to(self.folder / location)
+                return
         with translated():
             # Writing to a file that `put` linked would change the stored object.
             if into.exists() and into.stat().st_nlink > 1:

@@ -26,6 +26,7 @@ class _TensorRTBackend(Backend):
 
     edition: ClassVar[Edition]
     makes_engines = True
+    reads_external_data = True
     takes_input_shape_values = True
 
     @classmethod

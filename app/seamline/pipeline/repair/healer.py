@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -35,9 +35,21 @@ class Healed:
     repairs: tuple[Repair, ...]
 
 
-def heal(layout: Layout, forge: Forge, verifier: Verifier) -> Healed:
-    job = layout.study.job
-    memory = Memory(layout, forge)
+def heal(
+    layout: Layout,
+    forge: Forge,
+    verifier: Verifier,
+    memory: Memory | None = None,
+    meanwhile: Callable[[Sequence[Part]], None] | None = None,
+) -> Healed:
+    """`meanwhile` gets the parts of each round when their builds begin, as the verifier does."""
+    job, memory = layout.study.job, memory or Memory(layout, forge)
+
+    def beside(parts: Sequence[Part]) -> None:
+        verifier.begin(parts)
+        if meanwhile is not None:
+            meanwhile(parts)
+
     if lessons := memory.recall():
         job.journal.note("The repairs were reused from an earlier job on a model of the same structure.")
         layout = _replan(layout, lessons, verifier)
@@ -45,7 +57,7 @@ def heal(layout: Layout, forge: Forge, verifier: Verifier) -> Healed:
     seen: set[tuple[object, ...]] = set()
     while True:
         parts = make_parts(require_full(layout))
-        parts, failures = forge.build(parts, functools.partial(verifier.begin, parts))
+        parts, failures = forge.build(parts, functools.partial(beside, parts))
         if not failures:
             if seen:
                 memory.keep(lessons)

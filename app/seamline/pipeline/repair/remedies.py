@@ -13,8 +13,9 @@ from seamline.graph.edges import name_of, reads
 from seamline.partition.selector import Refusal
 from seamline.pipeline.bounds import Tightness
 from seamline.pipeline.placement import rules_for
-from seamline.pipeline.repair.locate import Cause
+from seamline.pipeline.repair.locate import Cause, mentions
 from seamline.pipeline.repair.trials import Trials, piece
+from seamline.report.wording import count
 from seamline.schema.base import Frozen
 from seamline.schema.build import BuildResult
 
@@ -44,7 +45,7 @@ def give_up(nodes: Sequence[ir.Node], reason: str, detail: str) -> Remedy:
     bans = dict.fromkeys(map(name_of, nodes), Refusal(reason, detail))
     return Remedy(
         action="fallback",
-        detail=f"Moved {len(nodes)} node{'s' * (len(nodes) > 1)} to ONNX Runtime.",
+        detail=f"Moved {count(len(nodes), 'node')} to ONNX Runtime.",
         bans=bans,
     )
 
@@ -52,7 +53,8 @@ def give_up(nodes: Sequence[ir.Node], reason: str, detail: str) -> Remedy:
 def _rewrite(cause: Cause, trials: Trials) -> Remedy | None:
     study = trials.failure.part.study
     names = set(map(name_of, cause.nodes))
-    for rule in rules_for(study.job, "failed"):
+    error, rules = trials.failure.result.error, rules_for(study.job, "failed")
+    for rule in sorted(rules, key=lambda rule: not any(mentions(error, op) for op in rule.ops or ())):
         rewritten, applied = study.rewritten([rule], names)
         kept = names.union(*(each.added for each in applied))
         if applied and trials.builds(
