@@ -50,7 +50,7 @@ class Overseer:
         asked = time.monotonic()
         try:
             # As a heartbeat does: on SQLite, reads go on while a stalled writer blocks all others.
-            with self._store.database.write():
+            with self._store.database.write(durable=False):
                 pass
         except BaseException:
             self._last_contact = -math.inf

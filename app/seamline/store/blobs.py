@@ -52,7 +52,7 @@ class Blobs:
             .values(project=project, **vars(blob), **copy)
             .on_conflict_do_update(index_elements=["project", "sha256"], set_=copy, where=blobs.c.damaged)
         )
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             kept = connection.scalar(upsert.returning(blobs.c.location))
         if kept is None:
             self._objects.delete(location)
@@ -63,7 +63,7 @@ class Blobs:
         update = blobs.update().where(
             blobs.c.project == project, blobs.c.sha256.in_(hashes), ~blobs.c.damaged
         )
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             return connection.execute(update.values(used_at=Now())).rowcount == len(set(hashes))
 
     def stream(self, project: str, sha256: str, start: int = 0, end: int | None = None) -> Iterator[bytes]:
@@ -99,7 +99,7 @@ class Blobs:
         except BaseException as error:
             if isinstance(error, DamagedFileError):
                 # The next `put` of this content replaces the copy.
-                with self._database.write() as connection:
+                with self._database.write(durable=False) as connection:
                     connection.execute(blobs.update().where(_is(project, sha256)).values(damaged=True))
             file.unlink(missing_ok=True)
             raise

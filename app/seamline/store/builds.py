@@ -48,23 +48,23 @@ class Builds:
 
     def offer(self, id: BuildId, order: Order) -> None:
         insert = self._database.insert(builds).values(**vars(id), starts=0, order=order.model_dump_json())
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             if self._hold(connection, id, order.files.values()):
                 connection.execute(insert.on_conflict_do_nothing())
 
     def announce(self) -> None:
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             self._signals.send(connection, WORK)
 
     def start(self, id: BuildId) -> tuple[Order, int] | None:
         """The order, and how often it has been started without an end. None: nobody waits for it."""
         update = builds.update().where(_is(id), builds.c.outcome.is_(None)).values(starts=builds.c.starts + 1)
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             row = connection.execute(update.returning(builds.c.order, builds.c.starts)).first()
         return None if row is None else (Order.model_validate_json(row.order), row.starts)
 
     def hand_back(self, id: BuildId) -> None:
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             connection.execute(builds.update().where(_is(id)).values(starts=builds.c.starts - 1))
 
     def is_wanted(self, id: BuildId) -> bool:
@@ -81,7 +81,7 @@ class Builds:
                 index_elements=["job_id", "key"], set_=done, where=builds.c.outcome.is_(None)
             )
         )
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             if self._hold(connection, id, filter(None, (outcome.engine, outcome.timing_cache))):
                 connection.execute(upsert)
                 self._signals.send(connection, id.job_id)

@@ -18,7 +18,7 @@ class Cache:
     def get(self, project: str, key: str, into: Path) -> bool:
         c = cache_entries.c
         update = cache_entries.update().where(c.project == project, c.key == key).values(used_at=Now())
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             sha256 = connection.scalar(update.returning(c.sha256))
         if sha256 is not None:
             self._blobs.fetch(project, sha256, into)
@@ -28,5 +28,5 @@ class Cache:
         """Nobody may write to `source` again; a damaged entry shows when it is read."""
         entry = {**vars(self._blobs.put(project, source, sha256, final=True)), "used_at": Now()}
         insert = self._database.insert(cache_entries).values(project=project, key=key, **entry)
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             connection.execute(insert.on_conflict_do_update(index_elements=["project", "key"], set_=entry))

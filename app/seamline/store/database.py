@@ -57,9 +57,15 @@ class Database:
             yield connection
 
     @contextlib.contextmanager
-    def write(self) -> Iterator[sa.Connection]:
-        """One transaction. On SQLite it is the only writer; on PostgreSQL, lock the rows that you test."""
+    def write(self, *, durable: bool = True) -> Iterator[sa.Connection]:
+        """One transaction. On SQLite it is the only writer; on PostgreSQL, lock the rows that you test.
+
+        Unless `durable`, a power cut may undo it on SQLite, with all that came after. That suits what a
+        worker would simply do again, and spares it a flush that queues behind the job's own gigabytes.
+        """
         with self._turn_to_write, outages(), self.engine.begin() as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN")
             yield connection
 

@@ -79,7 +79,7 @@ class Queue:
             return {Lease(*row) for row in connection.execute(query)}
 
     def log(self, lease: Lease, lines: Sequence[Progress | str]) -> None:
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             for line in lines:
                 if isinstance(line, str):
                     self._history.record(connection, lease.holds, "log", line)

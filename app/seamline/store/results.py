@@ -37,7 +37,7 @@ class Results:
     def publish(self, claim: Claim, result: Result) -> bool:
         """The state and all artifacts appear in one commit. False: the lease is gone, and nothing changed."""
         holds = claim.lease.holds
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             if connection.scalar(sa.select(jobs.c.id).where(holds).with_for_update()) is None:
                 return False
             if result.artifacts:

@@ -28,12 +28,12 @@ class Workers:
         insert = self._database.insert(workers).values(
             id=worker.id, advert=worker.model_dump_json(include=_ADVERTISED), started_at=Now(), **fresh
         )
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             connection.execute(insert.on_conflict_do_update(index_elements=["id"], set_=fresh))
 
     def expire(self, id: str) -> None:
         """For a worker that is known to be gone, so that nobody waits for its silence."""
-        with self._database.write() as connection:
+        with self._database.write(durable=False) as connection:
             connection.execute(workers.update().where(workers.c.id == id).values(expires_at=0))
 
     def dead(self, ids: Collection[str], *, trust_silence: bool) -> set[str]:
