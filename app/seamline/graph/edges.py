@@ -9,6 +9,7 @@ import onnx_ir as ir
 RANDOM_OPS = frozenset(
     {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 )
+_NESTING = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 def name_of(item: ir.Node | ir.Value) -> str:
@@ -23,11 +24,10 @@ def operator_of(node: ir.Node) -> str:
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-            found.append(attribute.as_graph())
-        elif attribute.type == ir.AttributeType.GRAPHS and not attribute.is_ref():
-            found.extend(attribute.as_graphs())
+    # Nearly every walk asks this of every node, and the mapping's own iterator is slow.
+    for attribute in node.attributes.data.values():
+        if attribute.type in _NESTING and not attribute.is_ref():
+            found += attribute.value if attribute.type == ir.AttributeType.GRAPHS else [attribute.value]
     return found
 
 
@@ -44,7 +44,7 @@ def with_nested(node: ir.Node) -> Iterator[ir.Node]:
 def reads(node: ir.Node) -> list[ir.Value]:
     """The distinct values from the node's own scope and above that it needs, in a stable order."""
     found = dict.fromkeys(value for value in node.inputs if value is not None)
-    if node.attributes and bodies(node):
+    if bodies(node):
         local: set[ir.Value] = set()
         for inner in with_nested(node):
             found.update(dict.fromkeys(value for value in inner.inputs if value is not None))

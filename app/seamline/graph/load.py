@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,8 +48,7 @@ def load(path: Path, workspace: Path, config: PipelineConfig, *, neighbours: boo
         versions.lower_opset_for_runtime(proto, nodes)
         model = _to_ir(proto)
         model.meta[_UPLOADED] = uploaded
-        if weights.mapped:
-            _attach(model, weights.mapped)
+        _attach(model, weights.mapped)
     return model
 
 
@@ -70,10 +70,24 @@ def _to_ir(proto: onnx.ModelProto) -> ir.Model:
         raise InvalidModelError(f"The model cannot be read: {str(cause)[:300]}. Export it again.") from None
 
 
+class _Embedded(ir.serde.TensorProtoTensor):
+    """The base class reads these from the proto on each use, and a graph has thousands of constants."""
+
+    @functools.cached_property
+    def shape(self) -> ir.Shape:  # type: ignore[override]
+        return super().shape
+
+    @functools.cached_property
+    def dtype(self) -> ir.DataType:  # type: ignore[override]
+        return super().dtype
+
+
 def _attach(model: ir.Model, mapped: Sequence[MappedTensor]) -> None:
     """Put each mapped tensor in the place of the placeholder that holds its index."""
 
     def real(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if type(tensor) is ir.serde.TensorProtoTensor:
+            return _Embedded(tensor.raw)
         return mapped[int(str(tensor.location))] if isinstance(tensor, ir.ExternalTensor) else tensor
 
     graphs = [model.graph, *(function.graph for function in model.functions.values())]
@@ -86,11 +100,11 @@ def _attach(model: ir.Model, mapped: Sequence[MappedTensor]) -> None:
             holders += [node.attributes for node in graph if node.attributes]
             continue
         attributes = holders.pop()
-        for name, attribute in list(attributes.items()):
+        for name, attribute in list(attributes.data.items()):
             if attribute.value is None:
                 continue
             if attribute.type == ir.AttributeType.TENSOR:
-                attributes[name] = ir.AttrTensor(name, real(attribute.value))
+                attributes[name] = ir.Attr(name, attribute.type, real(attribute.value))
             elif attribute.type == ir.AttributeType.TENSORS:
                 attributes[name] = ir.AttrTensors(name, [real(tensor) for tensor in attribute.value])
             elif attribute.type == ir.AttributeType.GRAPH:

@@ -10,6 +10,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from seamline.graph.draft import Draft, NoMatchError, is_read, require
+from seamline.graph.edges import bodies
 from seamline.graph.lineage import add_origins, origins
 
 Trigger = Literal["always", "refused", "failed"]
@@ -93,6 +94,7 @@ def _operator(node: ir.Node) -> str:
 
 
 def _detach(node: ir.Node) -> None:
+    """Its own inputs only: a drafted node may share a body with the node that it was to replace."""
     for index in range(len(node.inputs)):
         node.replace_input_with(index, None)
 
@@ -158,7 +160,7 @@ class _Editor:
         nodes, constants = [], []
         while stack:
             node = stack.pop()
-            if node in self.removed or any(map(is_read, node.outputs)) or _has_body(node):
+            if node in self.removed or any(map(is_read, node.outputs)) or bodies(node):
                 continue
             inputs = dict.fromkeys(value for value in node.inputs if value is not None)
             _detach(node)
@@ -181,10 +183,6 @@ def _inherit(added: Sequence[ir.Node], draft: Draft, gone: Sequence[ir.Node | ir
             add_origins(node, origins(draft.originals[node]))
     for node in [node for node in added if node not in draft.originals] or added[-1:]:
         add_origins(node, rest)
-
-
-def _has_body(node: ir.Node) -> bool:
-    return any(a.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS) for a in node.attributes.values())
 
 
 def _names(items: Iterable[ir.Node | ir.Value]) -> tuple[str, ...]:

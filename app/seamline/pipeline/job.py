@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from seamline.backends.protocol import Backend
 from seamline.errors import BackendUnavailableError
 from seamline.export.archive import sha256_of
 from seamline.export.registry import with_export_needs
+from seamline.graph.analysis import Analysis
 from seamline.graph.describe import outline
 from seamline.graph.fingerprint import Fingerprints
 from seamline.graph.load import load
@@ -24,9 +25,11 @@ from seamline.graph.samples import Sample, describe_samples, read_samples
 from seamline.graph.save import Scratch
 from seamline.isolation import Child, in_background
 from seamline.pipeline.admission import admit, check_backends
+from seamline.pipeline.bounds import Bounds
 from seamline.pipeline.digests import Digests
 from seamline.pipeline.inputs import InputSpace, resolve_inputs
 from seamline.pipeline.journal import Journal
+from seamline.pipeline.lanes import Lanes
 from seamline.pipeline.sessions import Sessions
 from seamline.pipeline.task import Task
 from seamline.schema.description import Inspection
@@ -64,15 +67,21 @@ class Job:
         """
         return self.options.precision == "fp32" and not any(b.needs_gpu for b in self.backends.values())
 
+    def lanes(self, analysis: Analysis, bounds: Sequence[Bounds]) -> Lanes:
+        weight_bytes = self.inspection.description.weight_bytes
+        return Lanes.suited_to(analysis, bounds, weight_bytes) if self.overlaps else Lanes()
+
 
 def open_job(
     task: Task, child: Child, journal: Journal, digests: Digests | None = None
 ) -> tuple[Job, ir.Model]:
     """The job, and a normalised copy of its model to work on."""
     config = task.config
-    check_backends(task.options, config)
+    asked = check_backends(task.options, config)
     journal.enter("load", "Reading the model")
     uploaded = load(task.model, task.workspace, config, neighbours=task.neighbours)
+    scratch, fingerprints = Scratch(task.workspace / "scratch"), Fingerprints()
+    _prepare_weights(uploaded, asked, scratch, fingerprints)
     dataset = describe_samples(task.samples, config) if task.samples else None
 
     journal.enter("normalise", f"Normalising {len(uploaded.graph):,} nodes")
@@ -86,7 +95,6 @@ def open_job(
         override_inputs(uploaded, space.tensors, space.axes)
     samples = read_samples(task.samples, space.tensors, config) if task.samples else None
     journal.note(*(samples.notes if samples else ()))
-    scratch = Scratch(task.workspace / "scratch")
     job = Job(
         task=task,
         options=options,
@@ -101,19 +109,19 @@ def open_job(
         space=space,
         samples=samples.samples if samples else (),
         digests=digests or Digests(),
+        fingerprints=fingerprints,
     )
-    _prepare_weights(job, flat)
     return job, flat
 
 
-def _prepare_weights(job: Job, model: ir.Model) -> None:
+def _prepare_weights(model: ir.Model, options: Options, scratch: Scratch, fingerprints: Fingerprints) -> None:
     """On other cores, while this one analyses. Whoever needs a weight first meets any error again."""
     tensors = (value.const_value for value in model.graph.initializers.values())
     weights = [tensor for tensor in tensors if isinstance(tensor, MappedTensor)]
-    if any(backend.makes_engines for backend in job.backends.values()):
-        in_background(job.scratch.prepare, weights)
-        if job.compiles:
-            in_background(job.fingerprints.prepare, weights)
+    if any(registry.find(name).makes_engines for name in options.backends):
+        in_background(scratch.prepare, weights)
+        if options.kind == "compile":
+            in_background(fingerprints.prepare, weights)
 
 
 def _backends(options: Options, task: Task) -> dict[str, Backend]:

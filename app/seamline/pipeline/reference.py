@@ -27,7 +27,7 @@ from seamline.pipeline.bounds import Bounds
 from seamline.pipeline.compare import is_finite, nudged
 from seamline.pipeline.generate import Generator
 from seamline.pipeline.job import Job
-from seamline.pipeline.lanes import Lanes, cost_of
+from seamline.pipeline.lanes import cost_of
 from seamline.pipeline.observe import Watch
 from seamline.pipeline.sessions import Session, Tensors
 from seamline.schema.report import Case
@@ -64,7 +64,7 @@ class Reference:
         self._made = {value.name for node in job.source.graph for value in node.outputs}
         self._outputs = [name_of(value) for value in job.source.graph.outputs]
         self.watch = watch.among(self._made)
-        self.lanes = Lanes.suited_to(analysis, bounds, job.inspection.description.weight_bytes)
+        self._lanes = job.lanes(analysis, bounds)
         self._lock, self._varying = threading.Lock(), threading.Lock()
         self._found: _Outcome | None = None
         self._error: InputError | None = None
@@ -101,15 +101,11 @@ class Reference:
     def corners_ran(self) -> bool:
         return not self.skipped and bool(self.runs)
 
-    def settle(self) -> None:
-        """Run now. Raises what is wrong with the inputs."""
-        _ = self._outcome
-
     def tensors(self, names: Sequence[str]) -> list[dict[str, Any]]:
         """For each run, the inputs, the outputs, and those of `names` that the uploaded model has."""
         known = {*self.runs[0].inner, *self._outputs} if self.runs else self._made
         if new := [name for name in dict.fromkeys(names) if name in self._made and name not in known]:
-            session = self._job.sessions.open(self._job.source, also=new, lanes=self.lanes)
+            session = self._job.sessions.open(self._job.source, also=new, lanes=self._lanes)
             for run in self.runs:
                 run.inner.update(session.run(run.feeds))
         return [{**run.feeds, **run.inner, **run.outputs} for run in self.runs]
@@ -142,7 +138,7 @@ class Reference:
 
     @functools.cached_property
     def _optimised(self) -> Session:
-        return self._job.sessions.open(self._job.source, optimised=True, lanes=self.lanes)
+        return self._job.sessions.open(self._job.source, optimised=True, lanes=self._lanes)
 
     @property
     def _outcome(self) -> _Outcome:
@@ -160,7 +156,7 @@ class Reference:
     def _run_all(self) -> _Outcome:
         try:
             session = self._job.sessions.open(
-                self._job.source, also=self.watch.tensors, shapes_of=self.watch.shapes, lanes=self.lanes
+                self._job.source, also=self.watch.tensors, shapes_of=self.watch.shapes, lanes=self._lanes
             )
         except ExecutionError as error:
             return _Outcome(impossible=f"ONNX Runtime cannot load the uploaded model: {_plain(error)}")
@@ -172,7 +168,7 @@ class Reference:
                 for name, first, rest in self._corners
             ),
         ]
-        for found in self.lanes.run(tasks, list(map(cost_of, self.likely_feeds))):
+        for found in self._lanes.run(tasks, list(map(cost_of, self.likely_feeds))):
             if isinstance(found, Run):
                 outcome.runs.append(found)
                 continue

@@ -9,6 +9,7 @@ from typing import Self
 
 from seamline.partition.plan import Group
 from seamline.pipeline.job import Job
+from seamline.pipeline.lanes import cost_of
 from seamline.pipeline.parts import Part
 from seamline.pipeline.reference import Reference
 from seamline.pipeline.verify import verify
@@ -28,7 +29,7 @@ class Verifier:
 
     def __exit__(self, *_: object) -> None:
         self._abandon.set()
-        self._thread.shutdown()
+        self._thread.shutdown(cancel_futures=True)
 
     def begin(self, parts: Sequence[Part]) -> None:
         if not self._job.overlaps:
@@ -44,7 +45,9 @@ class Verifier:
         pending, self._pending = self._pending, None
         if pending is not None:
             self._abandon.set()
-            self.reference.settle()
+            if runs := self.reference.runs:
+                # A repair leaves a core idle, and the verification that follows it often needs this.
+                self._thread.submit(self.reference.fused, min(runs, key=lambda run: cost_of(run.feeds)))
 
     def finish(self, parts: Sequence[Part]) -> Verification:
         self._job.journal.enter("verify", "Verifying")

@@ -33,10 +33,8 @@ def verify(
     job: Job, parts: Sequence[Part], reference: Reference, abandon: threading.Event | None = None
 ) -> Verification:
     """Raises `JobCancelledError` between two runs once `abandon` is set."""
-    abandon, lanes = abandon or threading.Event(), Lanes()
-    if parts and job.overlaps:
-        study = parts[0].study
-        lanes = Lanes.suited_to(study.analysis, study.bounds, job.inspection.description.weight_bytes)
+    abandon = abandon or threading.Event()
+    lanes = job.lanes(parts[0].study.analysis, parts[0].study.bounds) if parts else Lanes()
     head = _head_start(parts[0], reference, lanes, abandon) if lanes.count > 1 else None
     ending = NOT_EXECUTED if any(part.needs_engine for part in parts) else ""
     if reference.impossible:

@@ -27,6 +27,7 @@ from seamline.partition.selector import Refusal, Review
 from seamline.schema.config import PipelineConfig
 
 _BATCH = 256
+_FEW = 32
 
 
 class Support:
@@ -46,12 +47,19 @@ class Support:
             for node in graph
             if (refusal := _judge_types(node, narrow) or misread(node, context.analysis))
         }
-        if not self.refusals and not context.analysis.sources:
+        is_plain = not self.refusals and not context.analysis.sources
+        if is_plain:
             whole = region_of(list(graph), (value for value in graph.outputs if value.producer()))
             if not self._parse_group(whole, context).errors:
                 return
         signatures = {node: _signature(node, context.analysis) for node in graph if node not in self.refusals}
         new = {signature: node for node, signature in signatures.items() if signature not in self._verdicts}
+        if not is_plain:
+            # The nodes that kept the whole graph from being tried are often its only obstacles.
+            others = {key: node for key, node in new.items() if node not in context.analysis.sources}
+            if len(others) > _FEW and self._parse_together(list(others.values()), context):
+                self._verdicts |= dict.fromkeys(others)
+                new = {key: node for key, node in new.items() if key not in others}
         probes = [_probe(node, context.analysis) for node in new.values()]
         for (signature, node), probe, parsed in zip(
             new.items(), probes, self._parse(probes, context), strict=True
@@ -72,6 +80,14 @@ class Support:
             detail = "It computes a shape from a float that crosses a cut; engines take shapes as integers."
             return Review(refused=dict.fromkeys(floats, Refusal("unsupported_type", detail)))
         return Review(refused=blamed or self._first_to_fail(group, parsed.errors[0], context))
+
+    def _parse_together(self, nodes: Sequence[ir.Node], context: Context) -> bool:
+        """Whether they all parse, for the price of one file."""
+        analysis = context.analysis
+        needed = {each for node in nodes for each in _probe(node, analysis).nodes}
+        outputs = (value for node in nodes for value in node.outputs if _is_used(value))
+        region = region_of([node for node in analysis.model.graph if node in needed], outputs)
+        return not self._parse([region], context)[0].errors
 
     def _parse_group(self, group: Region, context: Context) -> Parsed:
         """Most groups outlast a new analysis or a rewrite elsewhere, and a name keeps its meaning."""
