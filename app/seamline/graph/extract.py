@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import onnx_ir as ir
 
@@ -41,22 +42,43 @@ def region_of(nodes: Sequence[ir.Node], outputs: Iterable[ir.Value]) -> Region:
 
 def extract(region: Region, analysis: Analysis, name: str) -> ir.Model:
     """A standalone model that shares the weights. Only its inputs and outputs declare shapes."""
-    source = analysis.model
-    graph = ir.GraphView(
-        region.inputs,
-        region.outputs,
-        nodes=region.nodes,
-        initializers=region.constants,
-        opset_imports=dict(source.opset_imports),
-        name=name,
-    ).clone()
+    graph = _view(region, region.inputs, region.outputs, analysis, name).clone()
     for node in graph:
         for value in node.outputs:
             value.shape = None
     for original, copy in zip(
         (*region.inputs, *region.outputs), (*graph.inputs, *graph.outputs), strict=True
     ):
-        shape = analysis.describe(original).shape
-        copy.shape = None if shape is None else ir.Shape(shape)
+        copy.shape = _declared_shape(original, analysis)
+    return _model(graph, analysis)
+
+
+def view(region: Region, analysis: Analysis, name: str) -> ir.Model:
+    """`extract` without the copying, only for writing out at once: its nodes are the original's."""
+    inputs, outputs = (
+        [
+            ir.Value(name=value.name, type=value.type, shape=_declared_shape(value, analysis))
+            for value in border
+        ]
+        for border in (region.inputs, region.outputs)
+    )
+    return _model(cast(ir.Graph, _view(region, inputs, outputs, analysis, name)), analysis)
+
+
+def _view(
+    region: Region, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], analysis: Analysis, name: str
+) -> ir.GraphView:
+    opsets = dict(analysis.model.opset_imports)
+    return ir.GraphView(
+        inputs, outputs, nodes=region.nodes, initializers=region.constants, opset_imports=opsets, name=name
+    )
+
+
+def _declared_shape(value: ir.Value, analysis: Analysis) -> ir.Shape | None:
+    shape = analysis.describe(value).shape
+    return None if shape is None else ir.Shape(shape)
+
+
+def _model(graph: ir.Graph, analysis: Analysis) -> ir.Model:
     # From IR 4 on, a weight need not be listed as an input.
-    return ir.Model(graph, ir_version=max(source.ir_version, 4), producer_name="seamline")
+    return ir.Model(graph, ir_version=max(analysis.model.ir_version, 4), producer_name="seamline")

@@ -105,7 +105,8 @@ def _nodes(proto: onnx.GraphProto | onnx.FunctionProto, nodes: Iterable[ir.Node]
         )
         for attribute in node.attributes.values():
             _attribute(into.attribute.add(), attribute, place, is_weight=node.op_type == "Constant")
-        for value in node.outputs:
+        # A view's inner tensors have the shapes, and the outputs, of another graph.
+        for value in () if isinstance(nodes, ir.GraphView) else node.outputs:
             if value.type is not None and value.name and not value.is_graph_output():
                 _value(proto.value_info.add(), value)
 

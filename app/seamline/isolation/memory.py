@@ -1,17 +1,14 @@
-"""How much of the machine a child may use, and how much memory it does."""
+"""How much memory a child may use, how it allocates, and how much it does use."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
-import os
 from pathlib import Path
 
 import psutil
 
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-_CGROUP_CPU = Path("/sys/fs/cgroup/cpu.max")
 
 HUGE_PAGES = ("hugetlb=1",)
 """For `Child`: a build or a run touches gigabytes once, and would take a page fault for every 4 KiB."""
@@ -26,15 +23,6 @@ def default_limit() -> int:
         with contextlib.suppress(OSError, ValueError):
             total = min(total, int(path.read_text()))
     return total * 4 // 5
-
-
-def usable_cores() -> int:
-    """Of the machine, those that this process may run on, within the container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, _CGROUP_CPU.read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 def release_freed() -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from seamline.errors import JobCancelledError
-from seamline.isolation.memory import usable_cores
+from seamline.isolation.cores import usable_cores
 from seamline.pipeline.builder import MOST_AT_ONCE, LocalBuilder, worth_building_at_once
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.config import PipelineConfig

@@ -6,7 +6,7 @@ import collections
 import contextlib
 from collections.abc import Iterator
 
-from seamline.isolation.memory import usable_cores
+from seamline.isolation.cores import usable_cores
 from seamline.pipeline.isolated import Runner
 from seamline.schema.config import PipelineConfig
 

@@ -1,1 +1,1 @@
-"""Selector, search, plan and extraction. Knows no backend."""
+"""Selector, search and plan. Knows no backend."""

@@ -15,7 +15,8 @@ import psutil
 from seamline.backends import registry
 from seamline.errors import BuildError, CrashError, MemoryLimitError, SeamlineError, TimeLimitError
 from seamline.isolation import Child
-from seamline.isolation.memory import HUGE_PAGES, KEEP_FREED, release_freed, usable_cores
+from seamline.isolation.cores import usable_cores
+from seamline.isolation.memory import HUGE_PAGES, KEEP_FREED, release_freed
 from seamline.schema.build import BuildRequest, BuildResult, Fault
 from seamline.schema.config import GIB, PipelineConfig
 

@@ -40,7 +40,7 @@ class Forge:
         self._local = TimingBuilder(local, self.cache, job.task.workspace)
         self._shared = TimingBuilder(shared or local, self.cache, job.task.workspace)
         # The local builder's process also parses, which planning needs it for.
-        self._can_start_early = shared is not None and job.overlaps
+        self.can_start_early = shared is not None and job.overlaps
         self._results: dict[str, BuildResult] = {}
         self._early: dict[str, tuple[BuildRequest, Future[dict[str, BuildResult]]]] = {}
         self._reused: set[str] = set()
@@ -62,7 +62,7 @@ class Forge:
 
     def start_early(self, parts: Sequence[Part]) -> None:
         """Begin to build these. `build` takes up the results, if it is asked for the same engines."""
-        if self._can_start_early and (requests := self._requests(self._keys(parts))):
+        if requests := self._requests(self._keys(parts)):
             results = in_background(self._make, requests)
             self._early |= {key: (request, results) for key, request in requests.items()}
 

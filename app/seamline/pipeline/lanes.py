@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from seamline.graph.analysis import Analysis
 from seamline.graph.types import element_bytes
-from seamline.isolation.memory import usable_cores
+from seamline.isolation.cores import usable_cores
 from seamline.pipeline.bounds import Bounds
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ def versions(job: Job) -> dict[str, str]:
     backends = {
         name: backend.version() or "" for name, backend in job.backends.items() if backend.makes_engines
     }
-    return backends | _library_versions()
+    return backends | library_versions()
 
 
 def toolchains(job: Job, targets: Sequence[str]) -> tuple[Toolchain, ...]:
@@ -29,7 +29,7 @@ def toolchains(job: Job, targets: Sequence[str]) -> tuple[Toolchain, ...]:
 
 
 @functools.cache
-def _library_versions() -> dict[str, str]:
+def library_versions() -> dict[str, str]:
     found = {}
     for name in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):

@@ -56,14 +56,13 @@ def run(
             reference = Reference(job, first.analysis, first.bounds, _watch(layout))
             forge = stack.enter_context(open_forge(job, reference, local, builder, cache))
             stack.callback(forge.wait_for_cache)
-            memory = Memory(layout, forge)
             if _must_observe(layout):
-                layout = _profile(layout, reference, forge, memory)
+                layout = _profile(layout, reference, forge)
 
         journal.enter("build", "Building")
         packer = stack.enter_context(Packer(job, forge, reference))
         verifier = stack.enter_context(Verifier(job, reference))
-        healed = heal(layout, forge, verifier, memory, packer.begin)
+        healed = heal(layout, forge, verifier, packer.begin)
         packer.begin(healed.parts)
         healed, verification, measured = prove(healed, forge, functools.partial(_settle, forge, verifier))
         return conclude(first, healed, verification, measured, packer)
@@ -89,12 +88,11 @@ def _watch(layout: Layout) -> Watch:
     return Watch([*watch.tensors, *boundary], watch.shapes)
 
 
-def _profile(layout: Layout, reference: Reference, forge: Forge, memory: Memory) -> Layout:
+def _profile(layout: Layout, reference: Reference, forge: Forge) -> Layout:
     study = layout.study
     study.job.journal.enter("profile", "Running the model to see its inner shapes")
-    if not study.analysis.lost_at:
-        repaired = {name for lesson in memory.recall() for name in lesson.partition}
-        settled = settled_parts(layout)
+    if forge.can_start_early and not study.analysis.lost_at and (settled := settled_parts(layout)):
+        repaired = {name for lesson in Memory(layout, forge).recall() for name in lesson.partition}
         forge.start_early([part for part in settled if repaired.isdisjoint(map(name_of, part.group.nodes))])
     seen = study.observed(reference)
     return _arrange(seen) if study.analysis.lost_at else place(seen, Constraints())

@@ -6,15 +6,25 @@ import gc
 import importlib
 import sys
 
+import onnx
 import onnx_ir as ir
+import onnxruntime
 
 from seamline.graph.analysis import analyse
+from seamline.pipeline.provenance import library_versions
 from seamline.report.html import load_templates
+from seamline.runtime.host import CPU
 from seamline.schema.manifest import Manifest
 from seamline.schema.options import Options
 from seamline.schema.report import Report
 
-_MODULES = ("pipeline.stages", "backends.tensorrt.support", "backends.tensorrt.rewrites")
+_MODULES = (
+    "seamline.pipeline.stages",
+    "seamline.backends.tensorrt.support",
+    "seamline.backends.tensorrt.rewrites",
+    "numpy.ma",
+    "numpy.random",
+)
 _SMALLEST = (
     '<ir_version: 10, opset_import: ["": 18]> m (float[N] x) => (float[M] y) { y = Concat<axis=0>(x, x) }'
 )
@@ -22,9 +32,13 @@ _SMALLEST = (
 
 def warm() -> None:
     for module in _MODULES:
-        importlib.import_module(f"seamline.{module}")
+        importlib.import_module(module)
     load_templates()
-    analyse(ir.from_onnx_text(_SMALLEST))
+    library_versions()
+    # ONNX, sympy and ONNX Runtime each fill their tables of operators on first use.
+    proto = onnx.shape_inference.infer_shapes(onnx.parser.parse_model(_SMALLEST))
+    analyse(ir.from_proto(proto).clone())
+    onnxruntime.InferenceSession(proto.SerializeToString(), providers=[CPU])
     for schema in (Options, Report, Manifest):
         schema.model_rebuild()
     # The libraries' objects live as long as the process, so no collection need scan them.

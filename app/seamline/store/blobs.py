@@ -76,32 +76,34 @@ class Blobs:
 
     def fetch(self, project: str, sha256: str, into: Path) -> None:
         """Copy a blob to a file, and check it."""
-        with self._whole_or_absent(project, sha256, into):
-            self._objects.get(self._row(project, sha256).location, into)
-        self.check(project, sha256, into)
+        try:
+            with self._noting_damage(project, sha256):
+                self._objects.get(self._row(project, sha256).location, into)
+            self.check(project, sha256, into)
+        except BaseException:
+            into.unlink(missing_ok=True)
+            raise
 
     def link(self, project: str, sha256: str, into: Path) -> None:
         """Like `fetch` without the check, for a file that nobody writes to: a folder need not copy it."""
-        with self._whole_or_absent(project, sha256, into):
+        with self._noting_damage(project, sha256):
             self._objects.get(self._row(project, sha256).location, into, final=True)
 
     def check(self, project: str, sha256: str, file: Path) -> None:
-        with self._whole_or_absent(project, sha256, file):
+        with self._noting_damage(project, sha256):
             if sha256_of(file) != sha256:
                 raise DamagedFileError(
                     f"The stored file {sha256[:12]} is damaged. If it is a model or dataset, upload it again."
                 )
 
     @contextlib.contextmanager
-    def _whole_or_absent(self, project: str, sha256: str, file: Path) -> Iterator[None]:
+    def _noting_damage(self, project: str, sha256: str) -> Iterator[None]:
         try:
             yield
-        except BaseException as error:
-            if isinstance(error, DamagedFileError):
-                # The next `put` of this content replaces the copy.
-                with self._database.write(durable=False) as connection:
-                    connection.execute(blobs.update().where(_is(project, sha256)).values(damaged=True))
-            file.unlink(missing_ok=True)
+        except DamagedFileError:
+            # The next `put` of this content replaces the copy.
+            with self._database.write() as connection:
+                connection.execute(blobs.update().where(_is(project, sha256)).values(damaged=True))
             raise
 
     def _row(self, project: str, sha256: str) -> sa.Row[Any]:

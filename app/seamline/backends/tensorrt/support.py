@@ -18,7 +18,7 @@ from seamline.backends.tensorrt.network import Parsed, ParseError
 from seamline.errors import ChildError
 from seamline.graph.analysis import Analysis
 from seamline.graph.edges import name_of, reads, with_nested
-from seamline.graph.extract import Region, extract, region_of
+from seamline.graph.extract import Region, region_of, view
 from seamline.graph.shapes.arguments import shape_arguments
 from seamline.graph.shapes.contents import RULES as ARITHMETIC
 from seamline.graph.shapes.likeness import attribute_key
@@ -122,7 +122,7 @@ class Support:
             batch = batches.pop()
             names = [f"probe-{next(self._numbers)}" for _ in batch]
             paths = [
-                context.scratch.write(extract(r, context.analysis, "probe"), n)
+                context.scratch.write(view(r, context.analysis, "probe"), n)
                 for r, n in zip(batch, names, strict=True)
             ]
             try:

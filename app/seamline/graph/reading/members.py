@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import lzma
 import posixpath
 import re
@@ -15,7 +14,7 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 
-from seamline.errors import DiskFullError, InputError, LimitError
+from seamline.errors import DiskFullError, InputError, LimitError, is_disk_full
 from seamline.schema.config import PipelineConfig
 
 _NAMES_SHOWN = 10
@@ -64,7 +63,7 @@ def damage_as(refusal: type[InputError], what: str) -> Iterator[None]:
     except NotImplementedError as error:
         raise refusal(f"{what} cannot be unpacked: {error}. Pack it again with plain deflate.") from None
     except _DAMAGE as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             raise DiskFullError(f"The disk filled up while unpacking. Free some space: {error}") from None
         raise refusal(f"{what} is cut off or damaged ({str(error)[:200]}). Make or send it again.") from None
 

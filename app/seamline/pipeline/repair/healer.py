@@ -39,11 +39,10 @@ def heal(
     layout: Layout,
     forge: Forge,
     verifier: Verifier,
-    memory: Memory | None = None,
     meanwhile: Callable[[Sequence[Part]], None] | None = None,
 ) -> Healed:
     """`meanwhile` gets the parts of each round when their builds begin, as the verifier does."""
-    job, memory = layout.study.job, memory or Memory(layout, forge)
+    job, memory = layout.study.job, Memory(layout, forge)
 
     def beside(parts: Sequence[Part]) -> None:
         verifier.begin(parts)

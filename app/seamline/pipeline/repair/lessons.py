@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import json
 from collections.abc import Sequence
@@ -87,10 +86,6 @@ class Memory:
             self._key = hashlib.sha256(json.dumps(ingredients, sort_keys=True).encode()).hexdigest()
 
     def recall(self) -> list[Lesson]:
-        return list(self._recalled)
-
-    @functools.cached_property
-    def _recalled(self) -> list[Lesson]:
         if self._cache is None or not self._cache.get(self._key, self._path):
             return []
         lessons = TypeAdapter(list[Lesson]).validate_json(self._path.read_bytes())
