@@ -6,7 +6,7 @@ import re
 import time
 
 from seamline.errors import InvalidModelError
-from seamline.isolation import Child, ask_parent
+from seamline.isolation import Child, ask_parent, in_background
 
 
 def pid() -> int:
@@ -45,3 +45,8 @@ def hold_the_gil() -> None:
 
 def start_a_grandchild() -> None:
     Child("The grandchild").call(hold_the_gil, seconds=600, answer=ask_parent)
+
+
+def ask_twice_at_once() -> list[str]:
+    slow = in_background(ask_parent, "slow")
+    return [ask_parent("quick"), slow.result()]

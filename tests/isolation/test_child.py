@@ -1,11 +1,13 @@
 import contextlib
 import threading
+from concurrent.futures import Future
 
 import psutil
 import pytest
 
 from seamline.errors import CrashError, InvalidModelError, JobCancelledError, MemoryLimitError, TimeLimitError
-from seamline.isolation import Child
+from seamline.isolation import Child, in_background
+from seamline.isolation.memory import HUGE_PAGES
 from tests.isolation import calls
 
 
@@ -59,3 +61,31 @@ def test_cancelling_also_ends_a_grandchild_that_holds_the_gil(child):
     with contextlib.suppress(psutil.NoSuchProcess):
         while started[0].status() != psutil.STATUS_ZOMBIE and not psutil.wait_procs(started, timeout=0.1)[0]:
             assert started[0].cpu_times().user < 20
+
+
+def test_a_question_that_takes_long_holds_up_no_other(child):
+    slow, quick = Future(), Future()
+
+    def answer(question):
+        # Each waits for the other to be asked, whichever comes first.
+        (quick if question == "slow" else slow).set_result(f"after {question}")
+        return slow if question == "slow" else quick
+
+    assert child.call(calls.ask_twice_at_once, seconds=60, answer=answer) == ["after slow", "after quick"]
+
+
+def test_an_answer_that_fails_later_fails_the_call_and_the_child_starts_afresh(child):
+    with pytest.raises(InvalidModelError, match="Not a model"):
+        child.call(calls.double_by_asking, 3, seconds=60, answer=lambda _: in_background(calls.refuse))
+    assert child.call(calls.double_by_asking, 3, seconds=60, answer=lambda number: number) == 6
+
+
+def test_a_child_is_held_to_its_time_limit_while_it_waits_for_an_answer(child):
+    with pytest.raises(TimeLimitError):
+        child.call(calls.double_by_asking, 3, seconds=1, answer=lambda _: Future())
+
+
+def test_the_allocator_is_tuned_only_on_request(child):
+    assert "GLIBC_TUNABLES" not in child.call(calls.environment, seconds=60)
+    with Child("The tuned child", malloc=HUGE_PAGES) as tuned:
+        assert tuned.call(calls.environment, seconds=60)["GLIBC_TUNABLES"] == "glibc.malloc.hugetlb=1"

@@ -1,13 +1,16 @@
 """One worker process, shared by the tests, which none of their jobs may harm."""
 
 import hashlib
+import math
 
+import onnx
 import pytest
 from standardwebhooks import Webhook
 
-from tests.jobs.cluster import is_gone, running_cluster
+from seamline.store.blobs import PREFIX
+from tests.jobs.cluster import CHAIN, is_gone, running_cluster
 from tests.jobs.receiver import SECRET, receiver
-from tests.store.fixtures import PROJECT, wait_for
+from tests.store.fixtures import PROJECT, file_of, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -97,3 +100,19 @@ def test_a_webhook_is_signed_and_retried_and_follows_no_redirect(cluster, status
     for _, headers, body in requests:
         message = Webhook(SECRET).verify(body, headers)
         assert (message["type"], message["data"]) == ("job.cancelled", job.model_dump(mode="json"))
+
+
+@pytest.mark.parametrize("project", ["altered", "garbled"])
+def test_a_damaged_model_fails_its_job_even_if_it_still_compiles(cluster, project):
+    store = cluster.store
+    cluster.succeeded(cluster.submit(project=project, kind="plan"), project)
+    stored = (each for batch in store.objects.older_than(math.inf, f"{PREFIX}/{project}") for each in batch)
+    model = onnx.parser.parse_model(CHAIN).SerializeToString()
+    (location,) = (each for each in stored if hashlib.sha256(model).hexdigest() in each)
+    altered = onnx.parser.parse_model(CHAIN.replace("Tanh", "Relu")).SerializeToString()
+    store.objects.put(location, file_of(store, altered if project == "altered" else b"junk"))
+
+    failed = cluster.ended(cluster.submit(project=project), project)
+    assert failed.error.code == "damaged_file"
+    assert not store.jobs.artifacts(project, failed.id)
+    assert cluster.succeeded(cluster.submit(project=project), project).reused_from is None

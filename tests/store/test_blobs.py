@@ -6,8 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from seamline.errors import ConflictError, DamagedFileError, DiskFullError, NotFoundError, QuotaError
+from seamline.errors import (
+    ConflictError,
+    DamagedFileError,
+    DiskFullError,
+    InputError,
+    NotFoundError,
+    QuotaError,
+)
 from seamline.store.blobs import PREFIX
+from seamline.store.objects import Objects
+from seamline.store.settings import ServiceSettings
 from tests.store.fixtures import INSPECTION, PROJECT, add_dataset, add_model, file_of, finished, submit
 
 
@@ -106,3 +115,20 @@ def test_fetching_over_a_linked_file_leaves_the_stored_one_whole(store, tmp_path
     first, second = (store.blobs.put("a", tmp_path / name, final=True) for name in ("first", "second"))
     store.blobs.fetch("a", second.sha256, tmp_path / "first")
     assert store.blobs.read("a", first.sha256) == b"first"
+
+
+def test_a_linked_blob_is_checked_later_and_a_new_upload_mends_it(store, tmp_path):
+    model, (location,) = add_model(store), locations(store)
+    store.blobs.link(PROJECT, model.id, tmp_path / "whole")
+    store.blobs.check(PROJECT, model.id, tmp_path / "whole")
+    store.objects.put(location, file_of(store, b"MODEL"))
+    store.blobs.link(PROJECT, model.id, tmp_path / "damaged")
+    with pytest.raises(DamagedFileError, match="upload it again"):
+        store.blobs.check(PROJECT, model.id, tmp_path / "damaged")
+    assert store.blobs.read(PROJECT, add_model(store).id) == (tmp_path / "whole").read_bytes() == b"model"
+
+
+def test_a_blob_folder_that_cannot_be_made_is_a_clear_error(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match=r"SEAMLINE_BLOB_URL.*cannot hold blobs"):
+        Objects(ServiceSettings(data_dir=tmp_path, blob_url=str(tmp_path / "file" / "blobs")))
