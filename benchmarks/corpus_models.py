@@ -1,8 +1,9 @@
 """The corpus: real models, fetched from Hugging Face or exported from PyTorch, with ranges and samples."""
 
 import contextlib
-import io
+import os
 import shutil
+import sys
 import warnings
 import zipfile
 from collections.abc import Callable
@@ -108,6 +109,20 @@ def torch_model(name):
     )
 
 
+@contextlib.contextmanager
+def silenced():
+    """The exporters print whole graphs, also from native code, into the benchmark's table."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(kept, 1)
+            os.close(kept)
+
+
 def export(name, dynamo, path):
     import torch
 
@@ -126,7 +141,7 @@ def export(name, dynamo, path):
         if dynamo
         else {"dynamic_axes": dict(zip(example, axes, strict=True))}
     )
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()), torch.no_grad():
+    with warnings.catch_warnings(), silenced(), torch.no_grad():
         warnings.simplefilter("ignore")
         torch.onnx.export(
             FirstOutput().eval(),

@@ -170,6 +170,7 @@ def line(name, rounds):
             ratio("first", "bare"),
             ratio("retrained", "bare"),
             seconds("repeat"),
+            ratio("repeat", "polygraphy"),
             seconds("plan"),
             seconds("capability"),
         ),
@@ -188,10 +189,10 @@ def main():
     arguments = parser.parse_args()
     print(
         "| Model | Polygraphy s | Bare builds s | Seamline s | / Polygraphy | / bare "
-        "| Retrained / bare | Repeat s "
+        "| Retrained / bare | Repeat s | / Polygraphy "
         "| Plan s | Polygraphy's capability s | Memory growth MB | Bare peak + 3 x weights MB | Stages s |"
     )
-    print("|---" * 13 + "|")
+    print("|---" * 14 + "|")
     for name in chosen(arguments.patterns):
         try:
             prepare(name, arguments.folder)

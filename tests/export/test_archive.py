@@ -1,4 +1,3 @@
-import hashlib
 import tempfile
 import zipfile
 from pathlib import Path
@@ -7,25 +6,32 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from seamline.errors import JobCancelledError
 from seamline.export.archive import Archive
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.lists(st.lists(st.binary(max_size=9000), max_size=3), max_size=4))
-def test_the_running_hash_is_that_of_the_finished_file(members):
-    with tempfile.TemporaryDirectory() as folder, Archive(path := Path(folder, "a.zip")) as archive:
+def test_the_bytes_told_on_the_way_are_those_of_the_finished_file(members):
+    told = []
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Archive(path := Path(folder, "a.zip"), told.append) as archive,
+    ):
         for number, chunks in enumerate(members):
             archive.add(str(number), sum(map(len, chunks)), chunks)
-        assert archive.finish() == hashlib.sha256(path.read_bytes()).hexdigest()
+        archive.finish()
+        assert b"".join(told) == path.read_bytes()
         with zipfile.ZipFile(path) as written:
             assert list(map(written.read, written.namelist())) == list(map(b"".join, members))
 
 
-def test_an_archive_that_breaks_off_leaves_no_file(tmp_path):
+def test_an_archive_that_is_stopped_leaves_no_file(tmp_path):
     def chunks():
         yield b"half"
-        raise OSError("gone")
+        archive.stop()
+        yield b"more"
 
-    with pytest.raises(OSError, match="gone"), Archive(tmp_path / "a.zip") as archive:
+    with pytest.raises(JobCancelledError), Archive(tmp_path / "a.zip") as archive:
         archive.add("a", 8, chunks())
     assert not list(tmp_path.iterdir())

@@ -4,15 +4,19 @@ import hashlib
 import json
 import threading
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 
 from seamline.backends.tensorrt.backend import TensorRTRtx
-from seamline.pipeline.builder import LocalBuilder
+from seamline.pipeline.builder import LocalBuilder, worth_building_at_once
+from seamline.pipeline.forge import Forge
+from seamline.pipeline.package import Packer
 from seamline.pipeline.stages import run
 from seamline.pipeline.task import Task
+from seamline.schema.build import BuildRequest
 from seamline.schema.config import PipelineConfig
 from seamline.schema.options import Options
 from tests.pipeline.harness import Result, noise, parse
@@ -135,3 +139,43 @@ def test_nodes_that_are_parsed_together_get_the_verdicts_that_they_get_alone(pip
         {chain} [last] y = {last}(t40) [filter] i = NonZero(t40) }}"""
     result = pipeline(model, kind="plan", min_partition_size=1)
     assert sorted(result.reasons) == ["filter", *refused]
+
+
+def test_a_trial_takes_up_an_early_build_and_does_not_overwrite_its_engine(job, monkeypatch):
+    start_early, trials = Forge.start_early, []
+
+    def then_try(forge, parts):
+        start_early(forge, parts)
+        trials.extend(forge.trial(p.group.executor, p.given, p.profiles, None) for p in parts)
+        assert forge.builds == 0
+
+    monkeypatch.setattr(Forge, "start_early", then_try)
+    assert job(FILTERED, ROWS).report.summary.engines == 2
+    assert [result.fault for result in trials] == [None]
+
+
+def test_where_engines_are_timed_nothing_is_begun_in_hope(job, shared, monkeypatch):
+    monkeypatch.setattr(Forge, "times_engines", True)
+    begun = {}
+
+    def on_progress(progress):
+        begun.setdefault(progress.stage, (len(shared.requests), len(drafts)))
+
+    drafts, opening = [], Packer._open
+    monkeypatch.setattr(Packer, "_open", lambda *arguments: drafts.append(1) or opening(*arguments))
+    job(FILTERED, ROWS, on_progress=on_progress).check({"x": noise(3, 64)})
+    assert (begun["build"], begun["package"], len(drafts)) == ((0, 0), (2, 0), 1)
+
+
+@pytest.mark.parametrize(
+    ("cores", "large", "shares_cores", "width"),
+    [(2, 2, True, 1), (2, 2, False, 2), (2, 3, True, 2), (8, 3, True, 3), (1, 1, True, 1)],
+)
+def test_verification_gets_a_core_unless_builds_would_queue(
+    tmp_path, monkeypatch, cores, large, shares_cores, width
+):
+    monkeypatch.setattr("seamline.pipeline.builder.usable_cores", lambda: cores)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**40))
+    (path := tmp_path / "large.onnx").write_bytes(bytes(2**23))
+    request = BuildRequest(backend="tensorrt-rtx", onnx=path, engine=path, shares_cores=shares_cores)
+    assert worth_building_at_once([request] * large) == width

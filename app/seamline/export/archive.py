@@ -6,9 +6,11 @@ import contextlib
 import hashlib
 import stat
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Protocol, Self, TypeAlias
+
+from seamline.errors import JobCancelledError
 
 _CHUNK_BYTES = 2**20
 _UNIX = 3
@@ -32,12 +34,13 @@ class Archive:
     Leaving the `with` block before `finish` removes the file.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, on_bytes: Callable[[bytes], None] | None = None) -> None:
+        """`on_bytes` gets the whole file in order, each member as soon as it is complete."""
         self._path = path
         self._file = path.open("w+b")
         self._zip = zipfile.ZipFile(self._file, "w")
-        self._digest, self._hashed = hashlib.sha256(), 0
-        self._is_whole = False
+        self._on_bytes, self._told = on_bytes, 0
+        self._is_whole = self._is_stopped = False
 
     def __enter__(self) -> Self:
         return self
@@ -53,16 +56,20 @@ class Archive:
         entry.file_size = size
         with self._zip.open(entry, "w") as member:
             for chunk in chunks:
+                if self._is_stopped:
+                    raise JobCancelledError("The archive is no longer wanted.")
                 member.write(chunk)
-        self._hash_the_rest()
+        self._tell_the_rest()
 
-    def finish(self) -> str:
-        """The SHA-256 of the whole file."""
+    def stop(self) -> None:
+        """From any thread: make `add` give up."""
+        self._is_stopped = True
+
+    def finish(self) -> None:
         self._zip.close()
-        self._hash_the_rest()
+        self._tell_the_rest()
         self._file.close()
         self._is_whole = True
-        return self._digest.hexdigest()
 
     def close(self) -> None:
         if not self._is_whole:
@@ -72,12 +79,13 @@ class Archive:
                     part.close()
             self._path.unlink(missing_ok=True)
 
-    def _hash_the_rest(self) -> None:
+    def _tell_the_rest(self) -> None:
         """By reading back, since zipfile fills in a member's header after its data."""
-        self._file.seek(self._hashed)
-        while chunk := self._file.read(_CHUNK_BYTES):
-            self._digest.update(chunk)
-        self._hashed = self._file.tell()
+        if self._on_bytes is not None:
+            self._file.seek(self._told)
+            while chunk := self._file.read(_CHUNK_BYTES):
+                self._on_bytes(chunk)
+            self._told = self._file.tell()
 
 
 def write_archive(path: Path, members: Iterable[tuple[str, Content]]) -> None:

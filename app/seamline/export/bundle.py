@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 
 from seamline.errors import SeamlineError
 from seamline.export.archive import Archive, Content, chunks_of, sha256_of, size_of
+from seamline.isolation import in_background
 from seamline.schema.manifest import Manifest
 
 
@@ -17,7 +19,7 @@ class BundleWriter:
     def __init__(self, archive: Archive, hash_file: Callable[[Path], str] = sha256_of) -> None:
         self._archive = archive
         self._hash_file = hash_file
-        self._hashes: dict[str, str | Path] = {}
+        self._hashes: dict[str, str | Future[str]] = {}
 
     def add(self, files: Mapping[str, Content]) -> None:
         """`files` goes by path in the bundle. Engines are ready last, so they come last."""
@@ -25,21 +27,22 @@ class BundleWriter:
             content = files[name]
             chunks = chunks_of(content)
             if isinstance(content, Path):
-                self._hashes[name] = content
+                self._hashes[name] = in_background(self._hash_file, content)
             else:
                 chunks = self._hashing(name, chunks)
             self._archive.add(name, size_of(content), chunks)
 
-    def finish(self, manifest: Manifest) -> tuple[Manifest, str]:
-        """The manifest with the hashes of the files, and the SHA-256 of the bundle itself."""
+    def finish(self, manifest: Manifest) -> Manifest:
+        """Returns the manifest with the hashes of the files."""
         hashes = {
-            name: self._hash_file(known) if isinstance(known, Path) else known
+            name: known if isinstance(known, str) else known.result()
             for name, known in sorted(self._hashes.items())
         }
         manifest = manifest.model_copy(update={"files": hashes})
         text = manifest.model_dump_json(indent=2).encode()
         self._archive.add("manifest.json", len(text), (text,))
-        return manifest, self._archive.finish()
+        self._archive.finish()
+        return manifest
 
     def _hashing(self, name: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
         digest = hashlib.sha256()
@@ -62,4 +65,4 @@ def write_with_manifest(path: Path, manifest: Manifest, files: Mapping[str, Cont
     with Archive(path) as archive:
         writer = BundleWriter(archive)
         writer.add(files)
-        return writer.finish(manifest)[0]
+        return writer.finish(manifest)

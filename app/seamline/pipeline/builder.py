@@ -39,7 +39,8 @@ def worth_building_at_once(requests: Sequence[BuildRequest]) -> int:
     large = sum(size >= _WORTH_A_PROCESS_BYTES for size in sizes)
     cores = usable_cores()
     # Verification has about one build's work to do, so it gets a core unless builds would queue for it.
-    return max(1, min(large, room, cores if large > cores else cores - 1, MOST_AT_ONCE))
+    spared = large <= cores and any(request.shares_cores for request in requests)
+    return max(1, min(large, room, cores - spared, MOST_AT_ONCE))
 
 
 class LocalBuilder:

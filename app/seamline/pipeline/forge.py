@@ -34,13 +34,16 @@ class Failure:
 
 
 class Forge:
+    times_engines = False
+    """If so, nothing is begun in hope: it might still be running when they are timed."""
+
     def __init__(self, job: Job, local: Builder, shared: Builder | None, cache: Cache | None) -> None:
         self._job = job
         self.cache = cache if job.options.cache else None
         self._local = TimingBuilder(local, self.cache, job.task.workspace)
         self._shared = TimingBuilder(shared or local, self.cache, job.task.workspace)
         # The local builder's process also parses, which planning needs it for.
-        self.can_start_early = shared is not None and job.overlaps
+        self.can_start_early = shared is not None and job.overlaps and not self.times_engines
         self._results: dict[str, BuildResult] = {}
         self._early: dict[str, tuple[BuildRequest, Future[dict[str, BuildResult]]]] = {}
         self._reused: set[str] = set()
@@ -75,17 +78,17 @@ class Forge:
         """
         keys = self._keys(parts)
         requests = self._requests(keys)
-        early = {key: self._early.pop(key) for key in set(keys.values()) & self._early.keys()}
+        early = set(keys.values()) & self._early.keys()
         if total := len(requests) + len(early):
             self._job.journal.say(f"Building {count(total, 'engine')}")
             self.builds += total
         if meanwhile is not None:
             meanwhile()
-        if early and worth_building_at_once([*requests.values(), *(r for r, _ in early.values())]) == 1:
-            wait([results for _, results in early.values()])
         if requests:
+            self._make_room(requests)
             self._results |= self._make(requests)
-        self._results |= {key: results.result()[key] for key, (_, results) in early.items()}
+        for key in early:
+            self._take_up(key)
         failures = {
             part: Failure(part, target, self._results[key])
             for (part, target), key in reversed(keys.items())
@@ -107,7 +110,9 @@ class Forge:
     def trial(self, backend: str, model: ir.Model, profiles: Profiles, target: str | None) -> BuildResult:
         """A build on this machine, to learn whether it works."""
         key = self._key(backend, model, profiles, target)
-        if key not in self._results:
+        if key in self._early:
+            self._take_up(key)
+        elif key not in self._results:
             onnx = self._job.scratch.write(model, key)
             self.builds += 1
             request = self._request(backend, onnx, None, profiles, target, key)
@@ -152,6 +157,17 @@ class Forge:
             requests[key] = self._request(backend.name, *files, part.profiles, target, key)
         return requests
 
+    def _take_up(self, key: str) -> None:
+        _, results = self._early.pop(key)
+        self._results[key] = results.result()[key]
+
+    def _make_room(self, requests: Mapping[str, BuildRequest]) -> None:
+        """A builder sees only the requests of one call, so it cannot count the early ones."""
+        running = [(request, results) for request, results in self._early.values() if not results.done()]
+        together = [*requests.values(), *(request for request, _ in running)]
+        if worth_building_at_once(together) < len(together):
+            wait([results for _, results in running])
+
     def _make(self, requests: Mapping[str, BuildRequest]) -> dict[str, BuildResult]:
         results = dict(zip(requests, self._shared.build(list(requests.values())), strict=True))
         self._store([key for key, result in results.items() if not result.fault])
@@ -182,6 +198,7 @@ class Forge:
             targets=(target,) if target else (),
             tf32=self._job.options.tf32,
             key=key,
+            shares_cores=self._job.overlaps,
         )
 
     def _key(self, name: str, model: ir.Model, profiles: Profiles, target: str | None) -> str:

@@ -32,7 +32,7 @@ class Lanes:
 
     @classmethod
     def suited_to(cls, analysis: Analysis, bounds: Sequence[Bounds], weight_bytes: int) -> Lanes:
-        """Two runs at once take twice the memory, which must be little beside the weights."""
+        """Each further run at once takes its own memory, which must be little beside the weights."""
         sizes = {(dims, element_bytes(v)) for v, dims in analysis.dims.items() if dims and v.producer()}
         largest = max(
             (

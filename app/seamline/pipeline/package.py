@@ -5,11 +5,13 @@ Most of their bytes are known before the engines are, so they are drafted beside
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +19,7 @@ from typing import Self
 
 import onnx_ir as ir
 
-from seamline.errors import ExecutionError
+from seamline.errors import ExecutionError, JobCancelledError
 from seamline.export.archive import Archive, Content, sha256_of
 from seamline.export.bundle import BundleWriter, write_bundle
 from seamline.export.partitioned import Piece, assemble
@@ -48,6 +50,8 @@ class _Draft:
     folder: Path
     archive: Archive
     bundle: BundleWriter
+    sha256: Callable[[], str]
+    unwanted: threading.Event
     whole: Future[_Whole]
     steps: list[Future[None]]
     engines: Mapping[str, Path] | None = None
@@ -74,7 +78,7 @@ class Packer:
 
     def begin(self, parts: Sequence[Part]) -> None:
         """Write what there is of these parts, in the hope that they are the final ones."""
-        if self._job.overlaps:
+        if self._job.overlaps and not self._forge.times_engines:
             self._drafted(parts)
 
     def finish(
@@ -121,27 +125,29 @@ class Packer:
     def _open(self, parts: Sequence[Part], graphs: Mapping[str, ir.Model]) -> _Draft:
         folder = self._job.task.workspace / f"draft-{next(self._numbers)}"
         folder.mkdir()
-        archive = Archive(folder / "bundle.zip")
+        digest, unwanted = hashlib.sha256(), threading.Event()
+        archive = Archive(folder / "bundle.zip", digest.update)
         bundle = BundleWriter(archive, self._job.digests.of)
         step = self._bundler.submit(lambda: bundle.add(self._contents(graphs)))
-        whole = self._assembler.submit(_write_partitioned, self._job, parts, self._reference, folder)
-        return _Draft(graphs, folder, archive, bundle, whole, [step])
+        whole = self._assembler.submit(
+            _write_partitioned, self._job, parts, self._reference, folder, unwanted
+        )
+        return _Draft(graphs, folder, archive, bundle, digest.hexdigest, unwanted, whole, [step])
 
     def _discard(self) -> None:
         draft, self._draft = self._draft, None
         if draft is None:
             return
-        draft.whole.cancel()
-        for step in draft.steps:
-            step.cancel()
+        draft.unwanted.set()
+        draft.archive.stop()
         self._bundler.submit(draft.archive.close)
         self._assembler.submit(shutil.rmtree, draft.folder, ignore_errors=True)
 
     def _complete(self, draft: _Draft, manifest: Manifest, path: Path) -> Manifest:
         for step in draft.steps:
             step.result()
-        manifest, sha256 = draft.bundle.finish(manifest)
-        self._publish(draft.folder / "bundle.zip", path, sha256)
+        manifest = draft.bundle.finish(manifest)
+        self._publish(draft.folder / "bundle.zip", path, draft.sha256())
         return manifest
 
     def _publish(self, drafted: Path, path: Path, sha256: str) -> None:
@@ -214,15 +220,24 @@ def _manifest(
     )
 
 
-def _write_partitioned(job: Job, parts: Sequence[Part], reference: Reference, folder: Path) -> _Whole:
+def _write_partitioned(
+    job: Job, parts: Sequence[Part], reference: Reference, folder: Path, unwanted: threading.Event
+) -> _Whole:
+    def go_on() -> None:
+        if unwanted.is_set():
+            raise JobCancelledError("The draft is no longer wanted.")
+
+    go_on()
     pieces = [Piece(part.id, part.group.executor, part.runnable) for part in parts]
     model, notes = assemble(job.source, pieces), []
     nested = any(bodies(node) for part in parts for node in part.group.nodes)
     if (nested or len(parts) > 1) and reference.runs and (fault := _fault_of(model, job, reference)):
         notes.append(f"partitioned.onnx has no local functions, since ONNX Runtime fails on them. {fault}")
         model = assemble(job.source, [Piece(piece.id, REMAINDER, piece.model) for piece in pieces])
-    path = folder / "partitioned.onnx"
-    return _Whole({file: sha256_of(file) for file in (path, save(model, path)) if file}, notes)
+    go_on()
+    weights = save(model, path := folder / "partitioned.onnx")
+    go_on()
+    return _Whole({file: sha256_of(file) for file in (path, weights) if file}, notes)
 
 
 def _fault_of(model: ir.Model, job: Job, reference: Reference) -> str | None:

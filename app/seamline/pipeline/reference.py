@@ -65,7 +65,7 @@ class Reference:
         self._outputs = [name_of(value) for value in job.source.graph.outputs]
         self.watch = watch.among(self._made)
         self._lanes = job.lanes(analysis, bounds)
-        self._lock, self._varying = threading.Lock(), threading.Lock()
+        self._lock, self._adding = threading.Lock(), threading.Lock()
         self._found: _Outcome | None = None
         self._error: InputError | None = None
         self._nudged: dict[Run, Tensors | None] = {}
@@ -103,16 +103,17 @@ class Reference:
 
     def tensors(self, names: Sequence[str]) -> list[dict[str, Any]]:
         """For each run, the inputs, the outputs, and those of `names` that the uploaded model has."""
-        known = {*self.runs[0].inner, *self._outputs} if self.runs else self._made
-        if new := [name for name in dict.fromkeys(names) if name in self._made and name not in known]:
-            session = self._job.sessions.open(self._job.source, also=new, lanes=self._lanes)
-            for run in self.runs:
-                run.inner.update(session.run(run.feeds))
-        return [{**run.feeds, **run.inner, **run.outputs} for run in self.runs]
+        with self._adding:
+            known = {*self.runs[0].inner, *self._outputs} if self.runs else self._made
+            if new := [name for name in dict.fromkeys(names) if name in self._made and name not in known]:
+                session = self._job.sessions.open(self._job.source, also=new, lanes=self._lanes)
+                for run in self.runs:
+                    run.inner.update(session.run(run.feeds))
+            return [{**run.feeds, **run.inner, **run.outputs} for run in self.runs]
 
     def nudged(self, run: Run) -> Tensors | None:
         """The outputs for inputs that differ by their last bit. None if no input has bits to spare."""
-        with self._varying:
+        with self._adding:
             if run not in self._nudged:
                 feeds = nudged(run.feeds)
                 self._nudged[run] = None if feeds is None else _attempt(self._outcome.session, feeds)
@@ -120,7 +121,7 @@ class Reference:
 
     def fused(self, run: Run) -> Tensors | None:
         """The outputs with ONNX Runtime's optimisations on."""
-        with self._varying:
+        with self._adding:
             if run not in self._fused:
                 self._fused[run] = _attempt(self._optimised, run.feeds)
             return self._fused[run]

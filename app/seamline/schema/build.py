@@ -24,6 +24,7 @@ class BuildRequest(Frozen):
     tf32: bool = False
     timing_cache: Path | None = Field(None, description="Read if it exists, and written after the build.")
     key: str | None = Field(None, description="A digest of all that the engine depends on.")
+    shares_cores: bool = Field(False, description="Whether its job verifies meanwhile.")
 
 
 class BuildResult(Frozen):

@@ -45,6 +45,8 @@ class _Verdict:
 
 
 class ProvingForge(Forge):
+    times_engines = True
+
     def __init__(self, rig: Rig, local: Builder, shared: Builder | None, cache: Cache | None) -> None:
         super().__init__(rig.job, local, shared, cache)
         self.rig = rig
@@ -61,6 +63,7 @@ class ProvingForge(Forge):
         self, parts: Sequence[Part], meanwhile: Callable[[], None] | None = None
     ) -> tuple[list[Part], list[Failure]]:
         done, failures = super().build(parts, meanwhile)
+        self.wait_for_cache()
         self._suspect = None
         for part in done:
             if part.engines and part.group.executor in EDITIONS:
