@@ -29,7 +29,7 @@ class Rig:
     @property
     def usual(self) -> int:
         """The number of the reference's run at the usual shapes."""
-        return next((number for number, run in enumerate(self.reference.runs) if run.is_usual), 0)
+        return self.reference.runs.index(self.reference.usual)
 
     def feeds(self, piece: ir.Model, whole: ir.Model) -> list[dict[str, Any]] | None:
         """The inputs of a piece of `whole` in each of the reference's runs. None if it has others."""
