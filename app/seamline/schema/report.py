@@ -140,6 +140,7 @@ class Verification(Frozen):
     outcome: Outcome
     engines_executed: bool = False
     detail: str = ""
+    limitations: tuple[str, ...] = Field((), description="What was not checked, and what to do about it.")
     max_abs_error: float | None = Field(None, description="End to end, over all outputs and cases.")
     first_divergence: str | None = Field(None, description="The first partition that is out of tolerance.")
     cases: tuple[Case, ...] = ()
