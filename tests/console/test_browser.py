@@ -87,6 +87,7 @@ def test_a_model_goes_from_upload_to_report_and_comparison_without_a_console_err
         page.go_back()
         page.get_by_role("link", name="Run again").click()
         expect(page.get_by_label("batch max")).to_have_value("4")
+        page.get_by_label("batch min").fill("2")
         page.get_by_label("More options").fill('{"min_partition_size": 1, "exclude_ops": ["Tanh"]}')
         button(page, "Plan only").click()
         expect(button(page, "Open the report")).to_be_visible()
@@ -97,6 +98,7 @@ def test_a_model_goes_from_upload_to_report_and_comparison_without_a_console_err
         expect(
             page.get_by_role("row", name=re.compile("squash.*Tanh.*tensorrt-rtx.*excluded"))
         ).to_be_visible()
+        expect(page.get_by_role("row", name=re.compile(r"batch.*1\.\.4.*2\.\.4.*breaks"))).to_be_visible()
 
         page.get_by_role("link", name="Workers").click()
         expect(page.get_by_role("table")).to_contain_text("tensorrt-rtx")

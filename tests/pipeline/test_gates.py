@@ -101,3 +101,13 @@ def test_a_regression_is_named(after, complaint):
 )
 def test_what_is_no_regression(after):
     assert judge(after, chain(measurement=measured(4)), no_regression_against="j1").passed
+
+
+@pytest.mark.parametrize(
+    ("baseline", "complaint"),
+    [(chain(**PLAN), "is a plan"), (chain(verification=Verification(outcome="failed")), "made no bundle")],
+)
+def test_a_job_without_a_bundle_is_no_baseline_for_a_compile(baseline, complaint):
+    result = judge(chain(), baseline, no_regression_against="j1")
+    assert (result.passed, result.actual) == (False, None)
+    assert complaint in result.detail

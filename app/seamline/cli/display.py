@@ -12,7 +12,7 @@ from seamline.cli.terminal import show, show_table, toned
 from seamline.report import wording
 from seamline.report.causes import causes
 from seamline.report.headline import facts, next_steps, status
-from seamline.schema.diff import Diff
+from seamline.schema.diff import Diff, InterfaceChange
 from seamline.schema.job import Job
 from seamline.schema.manifest import REMAINDER, Partition
 from seamline.schema.report import Report
@@ -20,6 +20,7 @@ from seamline.schema.report import Report
 _ROWS = 12
 _STATE_TONES = {"succeeded": "good", "failed": "bad", "cancelled": "warn"}
 _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "kind": ("Kind", str),
     "flop_share": ("Work accelerated", wording.percent),
     "engines": ("Engines", str),
     "fallback_nodes": ("Fallbacks", "{:,}".format),
@@ -96,6 +97,8 @@ def show_diff(diff: Diff) -> None:
     ]
     show_table(("", "Before", "After"), [*rows, *changes])
     show()
+    _show_interface(diff.interface)
+    show()
     show(
         f"{wording.count(len(diff.moved), 'node')} moved, {len(diff.added_nodes):,} added, "
         f"{len(diff.removed_nodes):,} removed."
@@ -105,6 +108,19 @@ def show_diff(diff: Diff) -> None:
         show_table(("Operator", "From", "To", "Reason", "Node"), moves)
         if len(diff.moved) > len(moves):
             show(f"and {len(diff.moved) - len(moves):,} more; --json lists them all")
+
+
+def _show_interface(changes: Sequence[InterfaceChange]) -> None:
+    if not changes:
+        show("The inputs, outputs, ranges and targets are the same.")
+        return
+    rows = [
+        (c.kind, c.name, c.before or "-", c.after or "-", toned("YES", "bad") if c.breaks else "no")
+        for c in changes[:25]
+    ]
+    show_table(("Change", "Of", "Before", "After", "Breaks callers"), rows)
+    if len(changes) > len(rows):
+        show(f"and {len(changes) - len(rows):,} more; --json lists them all")
 
 
 def show_jobs(jobs: Sequence[Job]) -> None:

@@ -104,7 +104,7 @@ def diff(
     server: Server = None,
     retry_seconds: RetrySeconds = None,
 ) -> None:
-    """Compare two jobs: nodes that moved, engines, precision, error, size and latency."""
+    """Compare two jobs: inputs, outputs, ranges, targets, figures, and nodes that moved."""
     from seamline.cli.display import show_diff
     from seamline.report.diff import compare
     from seamline.report.reading import read_report

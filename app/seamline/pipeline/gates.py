@@ -12,7 +12,8 @@ from pydantic import JsonValue
 from seamline.report import wording
 from seamline.report.causes import causes
 from seamline.report.diff import figures
-from seamline.schema.diff import Figures
+from seamline.report.interface import interface_changes
+from seamline.schema.diff import Figures, InterfaceChange
 from seamline.schema.options import Gates
 from seamline.schema.report import GateResult, Report
 
@@ -23,6 +24,7 @@ _LATENCY_FACTOR = 1.1
 _ERROR_FACTOR = 2.0
 _ERROR_FLOOR = 1e-5
 
+_REGRESSIONS_SHOWN = 12
 _NOT_MEASURED = "no latency was measured. That needs a compile on a worker with a GPU"
 
 # Whether it passed, the actual value, and why.
@@ -133,14 +135,31 @@ def _no_regression(name: str, evidence: _Evidence) -> Finding:
     if evidence.baseline is None:
         return _unknown(f"there is no report of '{name}'")
     before, after = figures(evidence.baseline), evidence.figures
-    found = list(_regressions(before, after))
+    if (before.kind, after.kind) == ("plan", "compile"):
+        return _unknown(f"'{name}' is a plan, which built and verified nothing. Name a compile")
+    if before.verification == "failed":
+        return _unknown(f"'{name}' failed its verification and made no bundle. Name a job that made one")
+    changes = interface_changes(evidence.baseline, evidence.report)
+    found = [*(_breakage(change) for change in changes if change.breaks), *_regressions(before, after)]
     if found:
-        return False, [*found], f"Against '{name}': {'; '.join(found)}."
+        more = f"; and {len(found) - _REGRESSIONS_SHOWN:,} more" if len(found) > _REGRESSIONS_SHOWN else ""
+        return False, [*found], f"Against '{name}': {'; '.join(found[:_REGRESSIONS_SHOWN])}{more}."
     if after.kind == "compile" and before.device not in (None, after.device):
         now = f"this job on {after.device}" if after.device else "this job was not"
         return _unknown(f"'{name}' was timed on {before.device}, and {now}")
-    scope = " A plan is compared by its share of the work and its engines." if after.kind == "plan" else ""
+    scope = " A plan has no error, size or latency to compare." if after.kind == "plan" else ""
     return True, [], f"Nothing is worse than in '{name}'.{scope}"
+
+
+def _breakage(change: InterfaceChange) -> str:
+    subject = f"the {'range of' if change.kind == 'range' else change.kind} '{change.name}'"
+    if change.before is None:
+        return f"{subject} is new and required"
+    if change.after is None:
+        return (
+            f"{subject} no longer holds {change.before}" if change.kind == "range" else f"{subject} is gone"
+        )
+    return f"{subject} went from {change.before} to {change.after}"
 
 
 def _regressions(before: Figures, after: Figures) -> Iterator[str]:

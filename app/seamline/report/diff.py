@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from pydantic import JsonValue
 
+from seamline.report.interface import interface_changes
 from seamline.schema.diff import Change, Diff, Figures, Move
 from seamline.schema.manifest import REMAINDER
 from seamline.schema.report import Report
@@ -24,6 +25,7 @@ def compare(before: Report, after: Report) -> Diff:
     return Diff(
         before=figures(before),
         after=figures(after),
+        interface=interface_changes(before, after),
         moved=tuple(moved),
         added_nodes=tuple(node for node in (*new, *after.unused_nodes) if node not in known_before),
         removed_nodes=tuple(node for node in (*old, *before.unused_nodes) if node not in known_after),

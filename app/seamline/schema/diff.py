@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from pydantic import Field, JsonValue
 
 from seamline.schema.base import Frozen
@@ -42,9 +44,20 @@ class Change(Frozen):
     after: JsonValue
 
 
+class InterfaceChange(Frozen):
+    """A difference in what the two bundles take, give or run on."""
+
+    kind: Literal["input", "output", "range", "target"]
+    name: str = Field(description="A tensor, a dimension, dimensions that go together, or a GPU.")
+    before: str | None = Field(description="Null when it is new.")
+    after: str | None = Field(description="Null when it is gone.")
+    breaks: bool = Field(description="A caller of the earlier bundle may fail with the later one.")
+
+
 class Diff(Frozen):
     before: Figures
     after: Figures
+    interface: tuple[InterfaceChange, ...] = Field((), description="Those that break a caller come first.")
     moved: tuple[Move, ...]
     added_nodes: tuple[str, ...]
     removed_nodes: tuple[str, ...]

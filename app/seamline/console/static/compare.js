@@ -1,11 +1,12 @@
 // Two jobs side by side.
 
 import { get, jobPath } from "./api.js";
-import { code, fill, h, table } from "./dom.js";
+import { badge, code, fill, h, table } from "./dom.js";
 import { count, number, percent, size } from "./words.js";
 
 const MOVES_SHOWN = 200;
 const FIGURES = [
+  ["kind", "Kind", String],
   ["flop_share", "Work accelerated", percent],
   ["engines", "Engines", number],
   ["fallback_nodes", "Fallbacks", number],
@@ -29,6 +30,10 @@ export async function comparePage({ view, signal }, beforeId, afterId) {
   const changes = [...diff.options, ...diff.versions].map((change) =>
     [change.name, JSON.stringify(change.before), JSON.stringify(change.after)].map(code));
   const moves = moved.slice(0, MOVES_SHOWN).map((move) => [code(move.node), move.op_type, move.before, move.after, move.reason]);
+  const contract = diff.interface.map((change) => [
+    change.kind, code(change.name), change.before ?? "none", change.after ?? "none",
+    change.breaks ? badge("breaks callers", "bad") : badge("compatible"),
+  ]);
   const card = (...content) => h("div", { class: "card" }, table(...content));
 
   fill(view,
@@ -36,6 +41,8 @@ export async function comparePage({ view, signal }, beforeId, afterId) {
     h("p", { class: "soft" },
       before.source_sha256 === after.source_sha256 ? `Both jobs had ${first}.` : `The models differ: ${first}, then ${second}.`),
     card(["", "Before", "After"], [["Job", link(beforeId), link(afterId)], ...figures], false),
+    h("h2", {}, "Inputs, outputs, ranges and targets"),
+    contract.length > 0 ? card(["Change", "Of", "Before", "After", "Effect"], contract) : h("p", { class: "soft" }, "They are the same."),
     changes.length > 0 && [h("h2", {}, "Options and versions"), card(["Name", "Before", "After"], changes)],
     h("h2", {}, "Nodes"),
     h("p", { class: "soft" },
