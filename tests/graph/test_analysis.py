@@ -89,18 +89,19 @@ def test_an_unknown_operator_is_a_finding():
     assert analysis.findings().unknown == ("odd",)
 
 
-def test_runs_fill_in_what_inference_lost_and_keep_related_sizes_related():
+def test_runs_give_the_rank_that_inference_lost_but_only_estimate_sizes():
     runs = [
         Observation({"x": (n, 4), "t": (2 * n + 1, 7)}, dtypes={"t": ir.DataType.FLOAT}) for n in (1, 3, 8)
     ]
     analysis, y, _ = analysed("t = com.microsoft.NoSuchThing(x) y = Relu(t)", observations=runs)
-    assert analysis.describe(y).model_dump() == {"name": "y", "dtype": "float32", "shape": ("2*N + 1", 7)}
+    assert analysis.describe(y).dtype == "float32"
+    assert [str(analysis.symbols.roots[dim].estimate) for dim in analysis.dims[y]] == ["2*N + 1", "7"]
 
 
 def test_runs_overrule_a_declared_shape_that_is_wrong():
     runs = [Observation({"x": (n, 4), "y": (n, 5)}) for n in (1, 3, 8)]
     analysis, y, _ = analysed("y = Relu(x)", observations=runs)
-    assert analysis.describe(y).shape == ("N", 5)
+    assert analysis.symbols.roots[analysis.dims[y][1]].estimate == 5
 
 
 def steps(number):

@@ -85,15 +85,15 @@ def uploaded_name(node: ir.Node) -> str:
 def analyse(
     model: ir.Model,
     observations: Observations = (),
-    may_be_zero: Collection[str] = (),
+    ranges: Mapping[str, tuple[int, int]] | None = None,
     followed: Collection[str] = (),
 ) -> Analysis:
     """Also writes the types and shapes onto the values of a normalised model, so pass a working copy.
 
-    Input dimensions are taken to be at least 1, unless `may_be_zero` names them. The contents of the
-    tensors in `followed` are tracked like those that set a shape.
+    `ranges` has the least and the greatest size of each input dimension, over all profiles. The contents
+    of the tensors in `followed` are tracked like those that set a shape.
     """
-    inference = Inference(model, observations, may_be_zero, followed)
+    inference = Inference(model, observations, ranges or {}, followed)
     inference.walk(model.graph)
     return Analysis(
         model=model,

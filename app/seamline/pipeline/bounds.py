@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import bisect
 import enum
-import itertools
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -17,15 +16,12 @@ from seamline.errors import InvalidOptionsError
 from seamline.graph.analysis import Analysis
 from seamline.graph.edges import name_of
 from seamline.graph.samples import Sample
-from seamline.graph.shapes.symbols import Dim, Root
+from seamline.graph.shapes.solver import UndecidedError
+from seamline.graph.shapes.symbols import Box, Dim, Root
 from seamline.pipeline.inputs import Span
 from seamline.schema.ranges import MAX_EXTENT, Ranges, ShapeRange, ValueRange
 from seamline.schema.tensor import Bounds as Corners
 from seamline.schema.tensor import Profile, Source
-
-# Padding to a multiple makes a size fall as its input grows, so the ends of a range are not enough.
-_SWEEP = 128
-_MOST_ROOTS_CORNERED = 6
 
 
 class Tightness(enum.IntEnum):
@@ -58,6 +54,7 @@ class Bounds:
         self._given = given
         self._evidence = evidence
         self._extents: dict[Dim, tuple[int, int, int] | None] = {}
+        self._unproven: set[Dim] = set()
         roots = symbols.roots.items()
         self.spans = {
             s: inputs[root.label] for s, root in roots if root.kind == "input" and root.label in inputs
@@ -99,25 +96,33 @@ class Bounds:
         """The least, usual and greatest value, or None while a root has no range."""
         if isinstance(dim, int):
             return dim, dim, dim
-        roots = sorted(self._symbols.roots_of(dim), key=str)
+        roots = self._symbols.roots_of(dim)
         if any(root not in self.spans for root in roots):
             return None
         if dim not in self._extents:
             evaluate = self._symbols.evaluator(dim)
-            usual = evaluate({root: self.spans[root].opt for root in roots})
-            found = [usual, *map(evaluate, self._points(roots))]
-            self._extents[dim] = min(found), usual, max(found)
+            ends = [
+                evaluate({r: getattr(self.spans[r], end) for r in roots}) for end in ("opt", "min", "max")
+            ]
+            box = {root: (self.spans[root].min, self.spans[root].max) for root in roots}
+            low, high = min(ends), max(ends)
+            try:
+                if dim not in roots:
+                    low, high = -self._greatest(-dim, -low, box), self._greatest(dim, high, box)
+            except UndecidedError:
+                self._unproven.add(dim)
+            self._extents[dim] = low, ends[0], high
         return self._extents[dim]
 
-    def _points(self, roots: Sequence[sympy.Symbol]) -> Iterator[dict[sympy.Symbol, int]]:
-        low, high = ({root: getattr(self.spans[root], end) for root in roots} for end in ("min", "max"))
-        if len(roots) <= _MOST_ROOTS_CORNERED:
-            for corner in itertools.product(*((low[root], high[root]) for root in roots)):
-                yield dict(zip(roots, corner, strict=True))
-        for root in roots:
-            sizes = range(low[root], high[root] + 1)
-            for base, size in itertools.product((low, high), {*sizes[:_SWEEP], *sizes[-_SWEEP:]}):
-                yield {**base, root: size}
+    def _greatest(self, dim: Dim, known: int, box: Box) -> int:
+        """Padding to a multiple makes a size fall as its input grows, so a range's ends are not enough."""
+        step = 1
+        while step:
+            if self._symbols.solve([(dim, ">=", known + step)], box) is None:
+                step //= 2
+            else:
+                known, step = known + step, step * 2
+        return known
 
     def _corners(self, items: Sequence[Dim], least: int) -> Corners | None:
         extents = [self.extent(item) for item in items]
@@ -136,6 +141,8 @@ class Bounds:
         if value.is_graph_input():
             sources = {self.spans[root].source for root in roots}
             return "observed" if "observed" in sources else "derived" if "derived" in sources else "declared"
+        if not self._unproven.isdisjoint(items):
+            return "observed"
         inner = {self.spans[root].source for root in roots - self._input_roots}
         return "observed" if "observed" in inner else "declared" if "declared" in inner else "derived"
 
@@ -196,6 +203,8 @@ class Bounds:
             low = min(high, int(evidence.tightness > Tightness.PROVEN))
             usual = statistics.median_high(seen) if seen and evidence.samples else (limit[1] + 1) // 2
             return Span(low, min(max(usual, 1), high), high, "derived")
+        if root.estimate is not None and (extent := self.extent(root.estimate)):
+            return Span(max(extent[0], 0), max(extent[1], 0), max(extent[2], 0), "observed")
         if not root.is_data:
             return _observed(seen, 1 if evidence.corners_ran else evidence.headroom)
         # What made-up data gives says nothing about real data.

@@ -174,5 +174,9 @@ class Study:
 
 
 def _analyse(job: Job, model: ir.Model, observations: Observations, followed: Collection[str]) -> Analysis:
-    empty = {name for spans in job.space.spans for name, span in spans.items() if span.min == 0}
-    return analyse(model, observations, may_be_zero=empty, followed=followed)
+    profiles = job.space.spans
+    ranges = {
+        name: (min(spans[name].min for spans in profiles), max(spans[name].max for spans in profiles))
+        for name in profiles[0]
+    }
+    return analyse(model, observations, ranges, followed)

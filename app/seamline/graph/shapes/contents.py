@@ -79,9 +79,15 @@ def of_constant(tensor: ir.TensorProtocol) -> Contents | None:
     numbers = [float(item) for item in array.flat]
     if not all(map(math.isfinite, numbers)):
         return None
-    # A float32 1/3 means a third: ONNX Runtime's own float arithmetic rounds the product back.
-    ratios = (Fraction(number).limit_denominator(10**5) for number in numbers)
-    return as_contents([int(r) if r.denominator == 1 else sympy.Rational(r) for r in ratios], array.shape)
+    return as_contents([_as_ratio(number, array.dtype) for number in numbers], array.shape)
+
+
+def _as_ratio(number: float, dtype: np.dtype[Any]) -> Dim:
+    """A float32 1/3 means a third: ONNX Runtime's own float arithmetic rounds the product back."""
+    ratio = Fraction(number).limit_denominator(10**5)
+    if float(dtype.type(float(ratio))) != number:
+        ratio = Fraction(number)
+    return int(ratio) if ratio.denominator == 1 else sympy.Rational(ratio)
 
 
 def compute(operands: Operands, dims: Sequence[int]) -> Contents | None:
@@ -103,9 +109,12 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
 
 
 def _truncate(symbols: Symbols, number: Dim) -> Dim:
-    if isinstance(number, int):
+    if isinstance(number, int) or number.is_integer:
         return number
-    return sympy.ceiling(number) if symbols.is_negative(number) else sympy.floor(number)
+    down, up = sympy.floor(number), sympy.ceiling(number)
+    if (negative := symbols.is_negative(number, in_range=True)) is None:
+        return down + symbols.apply("less", number, 0) * (up - down)
+    return up if negative else down
 
 
 def _elementwise(function: Callable[..., Dim]) -> Callable[[Operands, Sequence[int]], Any]:
@@ -136,9 +145,17 @@ def _remainder(operands: Operands, a: Dim, b: Dim) -> Dim:
 
 
 def _cast(operands: Operands, a: Dim) -> Dim:
-    if operands.node.outputs[0].dtype == ir.DataType.BOOL:
+    dtype = operands.node.outputs[0].dtype
+    if dtype == ir.DataType.BOOL:
         return 1 - operands.symbols.apply("equal", a, 0)
-    return a if _is_float(operands) else _truncate(operands.symbols, a)
+    result = a if _is_float(operands) else _truncate(operands.symbols, a)
+    if dtype is not None and dtype.bitwidth < 32:
+        # A narrow type wraps or rounds what it cannot hold.
+        most = 2 ** (dtype.bitwidth // 2) if dtype.is_floating_point() else int(dtype.max)
+        for outside in ((result, "<", 0), (result, ">", most), (result, "distinct", sympy.floor(result))):
+            if not operands.symbols.never(outside):
+                raise UnknownError
+    return result
 
 
 def _clip(operands: Operands, _: Sequence[int]) -> Any:

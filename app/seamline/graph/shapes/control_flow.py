@@ -78,12 +78,20 @@ def _if(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
     sketches: list[Sketch] = []
     for first, second in ((inference.dims.get(a), inference.dims.get(b)) for a, b in pairs):
         if first is None or second is None or len(first) != len(second):
-            sketches.append(None)
+            sketches.append(_taken(inference, known, first, second))
         else:
             sketches.append(list(map(either, first, second)))
     varies = any(sketch is None or any(isinstance(dim, Fresh) for dim in sketch) for sketch in sketches)
     cause = "Data chooses between branches whose results differ in shape."
     return sketches, cause if varies and by_data else None
+
+
+def _taken(inference: Inference, condition: Contents | None, first: Sketch, second: Sketch) -> Sketch:
+    """The shape from the one branch that the job's ranges lead to, if they lead to one only."""
+    for sketch, other in ((first, 0), (second, 1)):
+        if condition is not None and inference.symbols.never((condition.flat[0], "=", other), in_range=True):
+            return sketch
+    return None
 
 
 def _loop(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:

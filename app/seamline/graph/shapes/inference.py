@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -17,10 +17,12 @@ from seamline.graph.shapes.likeness import memo_key
 from seamline.graph.shapes.observations import Observations, Witness
 from seamline.graph.shapes.operators import Operators
 from seamline.graph.shapes.rules import ConflictError, Fresh, Sketch
+from seamline.graph.shapes.sequences import Sequences
 from seamline.graph.shapes.symbols import Dim, Dims, Kind, Root, Symbols
 from seamline.graph.types import is_tensor
 
 _MEASURING = ("Shape", "Size")
+_COMPARING = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Min", "Max", "Clip")
 _SHAPE_ONLY = (*_MEASURING, "EyeLike")
 
 
@@ -46,7 +48,7 @@ class Inference:
         self,
         model: ir.Model,
         observations: Observations,
-        may_be_zero: Collection[str],
+        ranges: Mapping[str, tuple[int, int]],
         followed: Collection[str],
     ) -> None:
         self.symbols = Symbols()
@@ -61,13 +63,15 @@ class Inference:
         self.depth = 0
         self.witness = Witness(observations, self.symbols)
         self._operators = Operators(model.opset_imports, self.symbols)
+        self._sequences = Sequences()
         self._relevant = _shape_setting_values(model.graph, followed)
         self._memo: dict[Hashable, tuple[list[ir.TypeProtocol | None], list[Sketch]]] = {}
         self._content_memo: dict[Hashable, Contents | None] = {}
         self._shapes: dict[Dims, ir.Shape] = {}
         self._named: dict[str | None, Dim] = {}
         self._containers = {value for value in model.graph.inputs if value.type and not is_tensor(value)}
-        self._enter_inputs(model.graph, may_be_zero)
+        self._varying_rank: set[ir.Value] = set()
+        self._enter_inputs(model.graph, ranges)
 
     def walk(self, graph: ir.Graph) -> None:
         for value in graph.initializers.values():
@@ -97,7 +101,7 @@ class Inference:
         known = self.contents_of(value)
         return known is None or self.symbols.depends_on_data(known.flat)
 
-    def _enter_inputs(self, graph: ir.Graph, may_be_zero: Collection[str]) -> None:
+    def _enter_inputs(self, graph: ir.Graph, ranges: Mapping[str, tuple[int, int]]) -> None:
         named = self._named
         for value in graph.inputs:
             dims: list[Dim] = []
@@ -108,7 +112,7 @@ class Inference:
                 label = (None if isinstance(dim, int) else dim.value) or f"{value.name}[{axis}]"
                 if label not in named:
                     root = Root("input", label, name_of(value), axis)
-                    named[label] = self.symbols.add_root(root, may_be_zero=label in may_be_zero)
+                    named[label] = self.symbols.add_root(root, ranges.get(label))
                 dims.append(named[label])
             self.dims[value] = tuple(dims) if value.shape is not None and is_tensor(value) else None
             self.levels[value] = Level.DATA
@@ -126,6 +130,7 @@ class Inference:
             operands = Operands(node, self.symbols, shapes, [self._wanted_contents(v) for v in node.inputs])
             key = memo_key(operands)
             sketches, cause = self._infer(operands, key), self._cause(node)
+            sketches = self._sequences.infer(operands) or sketches
         if self._containers and (container := next((v for v in inputs if v in self._containers), None)):
             cause = (
                 cause or f"What the input '{container.name}' holds sets the output shape of {node.op_type}."
@@ -199,16 +204,19 @@ class Inference:
         if output.type is not None and not is_tensor(output):
             self.dims[output] = None
             return
+        if sketch is None and self._may_vary_rank(node):
+            self._varying_rank.add(output)
         if self.witness.observations and not self.depth:
-            sketch = self.witness.correct(name, sketch, may_fix=kind == "opaque")
+            if output not in self._varying_rank:
+                sketch = self.witness.correct(name, sketch, by_data=kind == "data")
             output.type = output.type or self.witness.type_of(name)
         lost = sketch is None and all(map(self._is_described, node.inputs))
         dims: list[Dim] = []
         for axis, dim in enumerate(sketch or ()):
             if isinstance(dim, Fresh):
                 if id(dim) not in fresh:
-                    root = Root(kind, f"{name}[{axis}]", name, axis, dim.limit)
-                    fresh[id(dim)] = self.symbols.add_root(root, may_be_zero=dim.limit is not None)
+                    root = Root(kind, f"{name}[{axis}]", name, axis, dim.limit, dim.estimate)
+                    fresh[id(dim)] = self.symbols.add_root(root)
                     lost = lost or (kind == "opaque" and dim.limit is None)
                 dims.append(fresh[id(dim)])
             else:
@@ -219,8 +227,21 @@ class Inference:
             self.lost_at.append(node)
         self._set_dims(output, None if sketch is None else tuple(dims))
 
+    def _may_vary_rank(self, node: ir.Node) -> bool:
+        """For an output of unknown rank: whether runs that agree on one may have done so by chance."""
+        if node.op_type == "Squeeze" and not shape_arguments(node) and not node.attributes:
+            return True
+        if node.op_type == "If":
+            results = zip(*(body.outputs for body in bodies(node)), strict=True)
+            shapes = [
+                [dims for value in pair if (dims := self.dims.get(value)) is not None] for pair in results
+            ]
+            if any(len(set(map(len, pair))) > 1 for pair in shapes):
+                return True
+        inner = (value for body in bodies(node) for value in body.outputs)
+        return self._sequences.mixes_ranks(node) or not self._varying_rank.isdisjoint((*reads(node), *inner))
+
     def _is_described(self, value: ir.Value | None) -> bool:
-        """As far as inference goes: it does not follow what a sequence holds."""
         return value is None or self.dims.get(value) is not None or bool(value.type and not is_tensor(value))
 
     def _set_dims(self, value: ir.Value, dims: Dims | None) -> None:
@@ -232,6 +253,8 @@ class Inference:
     def _track_contents(self, node: ir.Node, operands: Operands | None, key: Hashable | None) -> None:
         for index, output in enumerate(node.outputs):
             if output not in self._relevant or (sizes := self._small_shape(output)) is None:
+                # A loop's body is walked again with less known.
+                self.contents.pop(output, None)
                 continue
             known = None
             if operands is not None and index == 0:
@@ -290,12 +313,20 @@ class Inference:
 
 
 def _shape_setting_values(graph: ir.Graph, followed: Collection[str]) -> set[ir.Value]:
-    """Shape arguments and conditions, and what they are computed from by operators that can be followed."""
+    """Shape arguments, conditions and comparisons of sizes, and what those are computed from."""
     stack = [value for value in graph.inputs if value.name in followed]
     if followed:
         stack += [value for node in graph for value in node.outputs if value.name in followed]
+    sizes: set[ir.Value] = set()
     for node in graph.all_nodes():
         stack.extend(shape_arguments(node))
+        if node.op_type in _MEASURING:
+            sizes.update(node.outputs)
+        elif node.op_type in contents.RULES and all(
+            value is None or value in sizes or value.const_value is not None for value in node.inputs
+        ):
+            sizes.update(node.outputs)
+            stack.extend(node.outputs if node.op_type in _COMPARING else ())
         if node.op_type in ("If", "Loop"):
             stack.extend(value for value in node.inputs[:2] if value is not None)
     found: set[ir.Value] = set()

@@ -47,11 +47,8 @@ class Witness:
         for run, bindings in zip(self.observations, self.bindings, strict=True):
             self._bind(bindings, items, run.contents.get(name, ()))
 
-    def correct(self, name: str, sketch: Sketch, *, may_fix: bool) -> Sketch:
-        """Drop what the runs contradict, and fill in what they reveal.
-
-        `may_fix` allows a size that never changed to be taken as fixed, which data never allows.
-        """
+    def correct(self, name: str, sketch: Sketch, *, by_data: bool) -> Sketch:
+        """Drop what the runs contradict, and fill in the rank. No number of runs proves a size."""
         runs = [
             (run.shapes[name], b)
             for run, b in zip(self.observations, self.bindings, strict=True)
@@ -69,8 +66,9 @@ class Witness:
             if not isinstance(dim, Fresh) and not all(self._agrees(dim, *run) for run in seen):
                 dim = Fresh()
             if isinstance(dim, Fresh) and dim.limit is None:
-                constant = may_fix and len(runs) > 1 and len({size for size, _ in seen}) == 1
-                dim = seen[0][0] if constant else self._fit(seen, may_fix) or dim
+                constant = not by_data and len(runs) > 1 and len({size for size, _ in seen}) == 1
+                estimate = seen[0][0] if constant else self._fit(seen, not by_data)
+                dim = dim if estimate is None else Fresh(estimate=estimate)
             result.append(dim)
         return result
 
@@ -86,7 +84,7 @@ class Witness:
         return self._evaluators[dim](bindings) == size
 
     def _fit(self, seen: Sequence[tuple[int, Mapping[sympy.Symbol, int]]], from_shapes: bool) -> Dim | None:
-        """A straight line through three or more distinct sizes, so that related sizes stay related."""
+        """A straight line through three or more distinct sizes, so that related sizes get related ranges."""
         for symbol in seen[0][1] if len({size for size, _ in seen}) > 2 else ():
             if self._symbols.roots[symbol].is_data == from_shapes or not all(symbol in b for _, b in seen):
                 continue

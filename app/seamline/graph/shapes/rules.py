@@ -26,6 +26,7 @@ class Fresh:
     """A size that no expression gives. One object used twice stands for the same size."""
 
     limit: Dim | None = None
+    estimate: Dim | None = None
 
 
 Sketch: TypeAlias = "Sequence[Dim | Fresh] | None"
@@ -73,11 +74,27 @@ def _reshape(o: Operands) -> list[Sketch]:
         dims = [(source[axis] if source else Fresh()) if dim == 0 else dim for axis, dim in enumerate(dims)]
     if source is None:
         return [[Fresh() if dim == -1 else dim for dim in dims]]
+    if unsure := [dim for dim in dims if _may_be_placeholder(o.symbols, dim, source)]:
+        return [[Fresh() if dim == -1 or dim in unsure else dim for dim in dims]]
     volume, given = math.prod(source), math.prod(dim for dim in dims if dim != -1)
     fixed = isinstance(volume, int) and isinstance(given, int) and given
     if fixed and (volume % given if -1 in dims else volume != given):
         raise ConflictError(f"{volume} elements do not fit the shape {dims}")
     return [[(floor_divide(volume, given) if given != 0 else Fresh()) if dim == -1 else dim for dim in dims]]
+
+
+def _may_be_placeholder(symbols: Symbols, dim: Dim, source: Dims) -> bool:
+    """Whether a computed size may come out as 0 or -1, which Reshape does not take for sizes."""
+    if isinstance(dim, int) or dim in source:
+        return False
+    if any(symbols.roots[root].kind != "input" for root in symbols.roots_of(dim)):
+        return False
+    return not symbols.never((dim, "<=", 0), *((size, ">", 0) for size in source), in_range=True)
+
+
+def _mat_mul(o: Operands) -> list[Sketch]:
+    a, b = o.shape(0), o.shape(3 if o.node.op_type == "QLinearMatMul" else 1)
+    return [[*broadcast(o.symbols, [a[:-2], b[:-2]]), *a[-2:-1], *b[1:][-1:]]]
 
 
 def _slice(o: Operands) -> list[Sketch]:
@@ -230,7 +247,10 @@ def _squeeze(o: Operands) -> list[Sketch]:
         return [
             [dim for axis, dim in enumerate(source) if axis not in axes and axis - len(source) not in axes]
         ]
-    return [[dim for dim in source if dim != 1] if all(isinstance(dim, int) for dim in source) else None]
+    kept = [dim for dim in source if dim != 1]
+    if all(isinstance(dim, int) or o.symbols.never((dim, "=", 1), in_range=True) for dim in kept):
+        return [kept]
+    return [None]
 
 
 def _stft(o: Operands) -> list[Sketch]:
@@ -278,6 +298,7 @@ RULES: dict[str, Callable[[Operands], list[Sketch]]] = {
     **dict.fromkeys(_BROADCASTING.split(), _elementwise),
     **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), _window),
+    **dict.fromkeys(("MatMul", "MatMulInteger", "QLinearMatMul"), _mat_mul),
     "Compress": _compress,
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,

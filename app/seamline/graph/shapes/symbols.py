@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Literal, TypeAlias
@@ -13,10 +13,16 @@ from typing import Any, Literal, TypeAlias
 import onnx_ir as ir
 import sympy
 
+from seamline.graph.shapes.solver import Claim, UndecidedError
+
 Dim: TypeAlias = "int | sympy.Expr"
 Dims: TypeAlias = "tuple[Dim, ...]"
 Number: TypeAlias = int | Fraction
+Relation: TypeAlias = "tuple[Dim, Literal['<', '<=', '=', 'distinct', '>=', '>'], Dim]"
+Box: TypeAlias = "Mapping[sympy.Symbol, tuple[int, int]]"
 Kind = Literal["input", "opaque", "data", "input_value", "computed_value", "opaque_value"]
+
+LARGEST_SIZE = 2**31 - 1
 
 _PROBES = 32
 _PROBE_SIZES = (*range(1, 13), 17, 24, 33, 64, 101, 257, 1000, 4099, 30_011, 2**20 + 7, 2**24)
@@ -24,6 +30,7 @@ _LONGEST_EXPRESSION = 80
 _OPERATIONS: dict[str, Callable[..., Number]] = {
     "min": min,
     "max": max,
+    "broadcast": lambda a, b: a and b and max(a, b),
     "equal": lambda a, b: int(a == b),
     "less": lambda a, b: int(a < b),
     "same": lambda a: a,
@@ -46,6 +53,8 @@ class Root:
     """The axis of `tensor` at which it first appears or, for a value, the flat index."""
     limit: Dim | None = None
     """For a size known to lie in 0..limit."""
+    estimate: Dim | None = None
+    """What all runs suggest. It guides the size's range, and never stands for the size."""
 
     @property
     def is_data(self) -> bool:
@@ -60,66 +69,75 @@ class Symbols:
     """Roots, and definitions over them.
 
     sympy's Min and Max are slow and nest without end, so each becomes a defined symbol of its own.
-    Equal expressions are recognised by their values at a fixed set of probe points, which is cheap
-    where proving it is not. The points run from 1 (0 for what may be empty) to 2**24.
+    Two expressions are one only where that is proven for all sizes, since ONNX Runtime also serves calls
+    outside the profiles. Their values at a fixed set of probe points say which pairs are worth a proof.
     """
 
     def __init__(self) -> None:
         self.roots: dict[sympy.Symbol, Root] = {}
+        self.comparisons: dict[Dim, None] = {}
+        """For each pair of sizes that the graph compares, their difference."""
+        self._domain: dict[sympy.Symbol, tuple[int, int]] = {}
+        self._ranges: dict[sympy.Symbol, tuple[int, int]] = {}
         self._definitions: dict[sympy.Symbol, tuple[str, Dims]] = {}
         self._defined: dict[tuple[str, Dims], Dim] = {}
         self._points: list[dict[sympy.Symbol, Number]] = [{} for _ in range(_PROBES)]
-        self._by_fingerprint: dict[tuple[Number, ...], Dim] = {}
+        self._by_fingerprint: dict[tuple[Number, ...], list[Dim]] = {}
         self._canonical: dict[Dim, Dim] = {}
+        self._proofs: dict[tuple[tuple[Relation, ...], bool], bool] = {}
         self._roots_of: dict[Dim, frozenset[sympy.Symbol]] = {}
         self._as_ir: dict[Dim, ir.SymbolicDim] = {}
         self._order: dict[sympy.Symbol, int] = {}
-        self._unprobed: set[sympy.Symbol] = set()
 
-    def add_root(self, root: Root, *, may_be_zero: bool = False) -> sympy.Symbol:
+    def add_root(self, root: Root, within: tuple[int, int] | None = None) -> sympy.Symbol:
+        """An input's dimension is at least 1, unless the job's range for it, `within`, starts at 0."""
         plain = root.kind == "input" and root.label.isidentifier() and root.label.isascii()
         symbol = self._new_symbol(root.label if plain and not root.label.startswith("_") else None)
         self.roots[symbol] = root
         self._roots_of[symbol] = frozenset([symbol])
-        sizes: tuple[int, ...] = _PROBE_SIZES
-        if may_be_zero or root.is_data or root.is_value:
-            sizes = (0, *sizes)
-        if root.is_value:
-            sizes = (-1, *sizes)
+        least = (
+            -LARGEST_SIZE if root.is_value else int(root.kind == "input" and (not within or within[0] > 0))
+        )
+        self._domain[symbol] = (least, LARGEST_SIZE)
+        self._ranges[symbol] = within or self._domain[symbol]
+        sizes = (*range(max(least, -1), 1), *_PROBE_SIZES)
         draw = random.Random(len(self.roots))
         values = [*sizes, *draw.choices(sizes, k=_PROBES - 2 - len(sizes))]
         draw.shuffle(values)
-        self._remember(symbol, [sizes[0], *values, sizes[-1] + len(self.roots)])
+        for point, value in zip(self._points, [sizes[0], *values, sizes[-1] + len(self.roots)], strict=True):
+            point[symbol] = value
+        self.canonical(symbol)
         return symbol
 
     def canonical(self, dim: Dim) -> Dim:
         """The first expression met that equals `dim`, or an int where it is constant."""
         if isinstance(dim, int):
             return dim
+        if dim.is_Rational:
+            return int(dim) if dim.is_Integer else dim
         if dim not in self._canonical:
-            values, probed = self._fingerprint(dim), self._can_probe(dim)
-            known = self._known(values) if probed else None
+            values = self._fingerprint(dim)
+            alike = self._by_fingerprint.setdefault(values, [])
+            constant = [self.canonical(sympy.Rational(values[0]))] if len(set(values)) == 1 else []
+            known = next(
+                (other for other in (*constant, *alike) if self.never((dim, "distinct", other))), None
+            )
             if known is None:
-                short = len(str(dim)) <= _LONGEST_EXPRESSION
-                known = dim if short else self._define("same", (dim,), values, probed=probed)
-                if probed:
-                    self._by_fingerprint[values] = known
+                known = dim if len(str(dim)) <= _LONGEST_EXPRESSION else self._define("same", (dim,))
+                self._canonical[known] = known
+                alike.append(known)
             self._canonical[dim] = known
         return self._canonical[dim]
 
     def apply(self, operation: str, *arguments: Dim) -> Dim:
-        """min, max, equal or less."""
+        """min, max, broadcast, equal or less."""
         if all(isinstance(argument, int) for argument in arguments):
             return int(_OPERATIONS[operation](*arguments))
-        key = (operation, tuple(map(self.canonical, arguments)))
-        if key not in self._defined:
-            columns = [self._fingerprint(argument) for argument in key[1]]
-            values = tuple(map(_OPERATIONS[operation], *columns))
-            # Two sides that cross may be equal at a single point, between the probes.
-            crosses = operation == "equal" and {-1, 1} <= set(map(_compare, *columns))
-            probed = not crosses and all(map(self._can_probe, key[1]))
-            known = self._known(values) if probed else None
-            self._defined[key] = self._define(*key, values, probed=probed) if known is None else known
+        a, b = map(self.canonical, arguments)
+        if (key := (operation, (a, b))) not in self._defined:
+            self._defined[key] = self.canonical(self._define(*key))
+            if operation != "broadcast":
+                self.comparisons[a - b] = None
         return self._defined[key]
 
     def broadcast(self, a: Dim, b: Dim) -> Dim | None:
@@ -130,15 +148,40 @@ class Symbols:
             return b
         if isinstance(a, int) or isinstance(b, int):
             return None if isinstance(a, int) and isinstance(b, int) else a if isinstance(a, int) else b
-        if self.roots_of(a) != self.roots_of(b):
-            return self.apply("max", a, b)
-        # Over the same unknowns, both vary together, so they are equal wherever the model runs at all.
-        return min(a, b, key=lambda dim: (dim not in self.roots, len(str(dim))))
+        # Wherever the model runs, the two are equal or one is 1. So the result is one that is never 1 alone.
+        simple, other = sorted((a, b), key=lambda dim: (dim not in self.roots, len(str(dim))))
+        for kept, dropped in ((simple, other), (other, simple)):
+            if self.never((kept, "=", 1), (dropped, "distinct", 1)):
+                return kept
+        return self.apply("broadcast", a, b)
 
-    def is_negative(self, dim: Dim) -> bool | None:
+    def never(self, *relations: Relation, in_range: bool = False) -> bool:
+        """Whether it is proven that these never hold together: at any size, or within the job's ranges."""
+        if (key := (relations, in_range)) not in self._proofs:
+            try:
+                self._proofs[key] = self.solve(relations, self._ranges if in_range else self._domain) is None
+            except UndecidedError:
+                self._proofs[key] = False
+        return self._proofs[key]
+
+    def solve(self, relations: Sequence[Relation], box: Box) -> dict[sympy.Symbol, int] | None:
+        """Values of the roots in `box` at which all relations hold, if any. Raises `UndecidedError`."""
+        sides = [side for left, _, right in relations for side in (left, right)]
+        roots = sorted(frozenset().union(*map(self.roots_of, sides)), key=self._order.__getitem__)
+        claim = Claim({root: box[root] for root in roots})
+        for symbol in self._defined_in(sides):
+            claim.define(symbol, *self._definitions[symbol])
+        for relation in relations:
+            claim.require(*relation)
+        return claim.solve()
+
+    def is_negative(self, dim: Dim, *, in_range: bool = False) -> bool | None:
         """None where it depends."""
-        signs = {value < 0 for value in self._fingerprint(dim)}
-        return signs.pop() if len(signs) == 1 and self._can_probe(dim) else None
+        if isinstance(dim, int):
+            return dim < 0
+        if self.never((dim, "<", 0), in_range=in_range):
+            return False
+        return self.never((dim, ">=", 0), in_range=in_range) or None
 
     def roots_of(self, dim: Dim) -> frozenset[sympy.Symbol]:
         if isinstance(dim, int):
@@ -152,15 +195,7 @@ class Symbols:
 
     def evaluator(self, dim: Dim) -> Callable[[Mapping[sympy.Symbol, int]], int]:
         """A function from the values of `roots_of(dim)` to the value of `dim`."""
-        needed: set[sympy.Symbol] = set()
-        stack = [dim]
-        while stack:
-            for symbol in getattr(stack.pop(), "free_symbols", ()):
-                if symbol in self._definitions and symbol not in needed:
-                    needed.add(symbol)
-                    stack.extend(self._definitions[symbol][1])
-        steps = sorted(needed, key=self._order.__getitem__)
-        roots = self.roots_of(dim)
+        steps, roots = self._defined_in([dim]), self.roots_of(dim)
 
         def evaluate(bindings: Mapping[sympy.Symbol, int]) -> int:
             point: dict[sympy.Symbol, Number] = {root: bindings[root] for root in roots}
@@ -194,45 +229,35 @@ class Symbols:
             return None
         return self.canonical(expression)
 
-    def _new_symbol(self, name: str | None) -> sympy.Symbol:
+    def _new_symbol(self, name: str | None, *, whole: bool = True) -> sympy.Symbol:
         # The same assumptions as onnx-ir's parser makes, or equal names would be unequal symbols.
-        symbol = sympy.Symbol(name or f"_s{len(self._order)}", integer=True, positive=True)
+        assumptions = {"integer": True, "positive": True} if whole else {"real": True}
+        symbol = sympy.Symbol(name or f"_s{len(self._order)}", **assumptions)
         self._order[symbol] = len(self._order)
         return symbol
 
-    def _define(
-        self, operation: str, arguments: Dims, values: Iterable[Number], *, probed: bool
-    ) -> sympy.Symbol:
-        symbol = self._new_symbol(None)
+    def _define(self, operation: str, arguments: Dims) -> sympy.Symbol:
+        whole = operation in ("equal", "less") or all(isinstance(a, int) or a.is_integer for a in arguments)
+        symbol = self._new_symbol(None, whole=whole)
         self._definitions[symbol] = (operation, arguments)
         self._roots_of[symbol] = frozenset().union(*map(self.roots_of, arguments))
-        if not probed:
-            self._unprobed.add(symbol)
-        self._remember(symbol, values)
+        for point in self._points:
+            point[symbol] = _OPERATIONS[operation](*(_value(argument, point) for argument in arguments))
         return symbol
 
-    def _can_probe(self, dim: Dim) -> bool:
-        return isinstance(dim, int) or not self._unprobed or self._unprobed.isdisjoint(dim.free_symbols)
-
-    def _remember(self, symbol: sympy.Symbol, values: Iterable[Number]) -> None:
-        values = tuple(values)
-        for point, value in zip(self._points, values, strict=True):
-            point[symbol] = value
-        self._canonical[symbol] = symbol
-        if symbol not in self._unprobed:
-            self._by_fingerprint[values] = symbol
+    def _defined_in(self, dims: Iterable[Dim]) -> list[sympy.Symbol]:
+        """The defined symbols that these rest on, each after those that it uses."""
+        needed: set[sympy.Symbol] = set()
+        stack = list(dims)
+        while stack:
+            for symbol in getattr(stack.pop(), "free_symbols", ()):
+                if symbol in self._definitions and symbol not in needed:
+                    needed.add(symbol)
+                    stack.extend(self._definitions[symbol][1])
+        return sorted(needed, key=self._order.__getitem__)
 
     def _fingerprint(self, dim: Dim) -> tuple[Number, ...]:
         return tuple(_value(dim, point) for point in self._points)
-
-    def _known(self, values: tuple[Number, ...]) -> Dim | None:
-        if len(set(values)) == 1:
-            return int(values[0]) if values[0] == int(values[0]) else sympy.Rational(values[0])
-        return self._by_fingerprint.get(values)
-
-
-def _compare(a: Number, b: Number) -> int:
-    return (a > b) - (a < b)
 
 
 def _power(base: Number, exponent: Number) -> Number:
@@ -251,7 +276,7 @@ _FUNCTIONS: dict[Any, Callable[..., Number]] = {
     sympy.Max: max,
     sympy.Mod: lambda a, b: operator.mod(a, b) if b else 0,
     sympy.Abs: abs,
-    sympy.sign: lambda a: _compare(a, 0),
+    sympy.sign: lambda a: (a > 0) - (a < 0),
 }
 
 
