@@ -351,6 +351,12 @@ def assert_same(found, expected):
         np.testing.assert_array_equal(found, expected, strict=True)
 
 
+def npy(array):
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    return buffer.getvalue()
+
+
 def npz(arrays, write=np.savez):
     buffer = io.BytesIO()
     write(buffer, **arrays)

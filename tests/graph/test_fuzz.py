@@ -19,7 +19,8 @@ from seamline.graph.samples import describe_samples, read_samples
 from seamline.graph.save import save
 from seamline.schema.config import PipelineConfig
 from tests.graph import forms
-from tests.graph.forms import FORMS, X, npz, zipped
+from tests.graph.forms import FORMS, X, npy, npz, tarred, zipped
+from tests.graph.layouts import POLYGRAPHY, tensor
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "1"))
 CONFIG = PipelineConfig(max_unpacked_bytes=1 << 24)
@@ -124,6 +125,11 @@ def test_damaged_constants_are_folded_or_left(tmp_path):
 SAMPLE = {"x": X, "words": np.array(["a", "bc"]), "flag": np.array(True)}
 DATASETS = {"npz": npz(SAMPLE), "compressed": npz(SAMPLE, np.savez_compressed)}
 DATASETS["zip"] = zipped({f"{name}.npz": data for name, data in DATASETS.items()})
+DATASETS["arrays"] = tarred({f"first/{name}.npy": npy(array) for name, array in SAMPLE.items()})
+DATASETS["tensors"] = zipped(
+    {f"first/input_{k}.pb": tensor(array, name) for k, (name, array) in enumerate(SAMPLE.items())}
+)
+DATASETS["polygraphy"] = (POLYGRAPHY / "inputs.json").read_bytes()
 
 
 @pytest.mark.parametrize("name", DATASETS)

@@ -1,5 +1,4 @@
 import gzip
-import io
 import subprocess
 import sys
 
@@ -12,7 +11,7 @@ from seamline.graph.sample_check import check_samples
 from seamline.graph.samples import describe_samples, read_samples
 from seamline.schema.config import PipelineConfig
 from seamline.schema.tensor import Tensor
-from tests.graph.forms import X, npz, zipped
+from tests.graph.forms import X, npy, npz, zipped
 from tests.graph.running import CONFIG
 
 IDS = np.array([1, 2])
@@ -27,12 +26,6 @@ def stored(tmp_path):
         return tmp_path / "blob"
 
     return store
-
-
-def npy(array):
-    buffer = io.BytesIO()
-    np.save(buffer, array)
-    return buffer.getvalue()
 
 
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
@@ -120,17 +113,17 @@ def test_a_misfit_is_refused_by_name_from_the_description_and_on_reading(arrays,
 
 
 BAD_FILES = {
-    "pickle": (npz({"x": np.array([{}], object)}), "'x' holds pickled"),
-    "records": (npz({"x": np.zeros(1, "i4,f4")}), "'x' has the type"),
+    "pickle": (npz({"x": np.array([{}], object)}), "'x.npy' holds pickled"),
+    "records": (npz({"x": np.zeros(1, "i4,f4")}), "'x.npy' has the type"),
     "npy": (npy(X), "single NumPy array"),
-    "gzip": (gzip.compress(npz(GOOD)), "a gzip file"),
+    "zeros": (gzip.compress(bytes(10**6)), "filled with zeros"),
     "empty": (b"", "is empty"),
     "no_arrays": (zipped({}), "is empty"),
     "images": (zipped({"cat.jpg": b""}), r"holds 'cat\.jpg'"),
     "checkpoint": (zipped({"archive/data.pkl": b""}), "PyTorch checkpoint"),
     "cut_off": (npz(GOOD)[:-30], "cut off"),
-    "short_array": (zipped({"x.npy": npy(X)[:-4]}), "'x' is cut off"),
-    "flipped_byte": (npz(GOOD).replace(X.tobytes(), bytes(X.nbytes)), "'x' is cut off or damaged"),
+    "short_array": (zipped({"x.npy": npy(X)[:-4]}), "'x.npy' is cut off"),
+    "flipped_byte": (npz(GOOD).replace(X.tobytes(), bytes(X.nbytes)), "'x.npy' is cut off or damaged"),
     "bad_member": (zipped({"a.npz": b"junk"}), r"'a\.npz' is cut off or damaged"),
     "climbing": (zipped({"../a.npz": npz(GOOD)}), "climbs out"),
 }

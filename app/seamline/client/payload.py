@@ -1,4 +1,4 @@
-"""What an upload sends: a file as it is, or a model with its external data as a tar that is never stored."""
+"""What an upload sends: a file as it is, or several files as a tar that is never stored."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from pathlib import Path
 
 from seamline.errors import InputError, InvalidDatasetError, InvalidModelError
 from seamline.graph.reading import sniff
-from seamline.graph.reading.members import is_litter, listed
+from seamline.graph.reading.members import Admission, is_litter, listed
+from seamline.graph.reading.sample_files import folder_files, sample_names
+from seamline.schema.settings import PipelineSettings
 
 _CHUNK = 2**20
 # How protobuf writes the key of a tensor's external data. A model without these bytes has none.
@@ -64,7 +66,11 @@ def model_payload(path: Path) -> Payload:
 
 
 def dataset_payload(path: Path) -> Payload:
-    return _whole(path, InvalidDatasetError)
+    """Of a folder, only the files that hold samples are sent."""
+    if not path.is_dir():
+        return _whole(path, InvalidDatasetError)
+    files = folder_files(path, Admission(PipelineSettings.read().pipeline_config(), InvalidDatasetError))
+    return _tar(path.resolve().name, {name: files[name] for name in sample_names(files)})
 
 
 def _whole(path: Path, refusal: type[InputError]) -> Payload:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from seamline.errors import InvalidDatasetError, choices
-from seamline.schema.description import DatasetDescription, SampleDescription
+from seamline.schema.description import DatasetDescription
 from seamline.schema.tensor import Tensor
 
+T = TypeVar("T")
+
+SINGLE_SAMPLE = "sample"
+
+_UNNAMED = re.compile(r"input_([0-9]{1,9})\.pb")
 _OPTIONAL = "optional<"
 # For each kind of input, the kinds of array that may hold the same values. Reading checks that they do.
 _CONVERTIBLE = {
@@ -23,18 +30,50 @@ def element_type(dtype: str) -> str:
     return dtype[len(_OPTIONAL) : -1] if dtype.startswith(_OPTIONAL) else dtype
 
 
+def by_input(samples: Mapping[str, Mapping[str, T]], inputs: Sequence[Tensor]) -> dict[str, dict[str, T]]:
+    """The same arrays under the names of the model's inputs, which a dataset alone cannot always tell.
+
+    An unnamed `input_K.pb` is the K-th input, and `first/encoder/x.npy` may be the input `encoder/x` of the
+    sample `first`. An array that fits no input keeps its name.
+    """
+    names = {tensor.name for tensor in inputs}
+    paths = {name.lstrip("/"): name for name in names if "/" in name}
+    found: dict[str, dict[str, T]] = {}
+    for sample, arrays in samples.items():
+        complete = names <= arrays.keys()
+        for given, array in arrays.items():
+            owner, name = (sample, given) if complete else _as_path(sample, given, paths)
+            if name not in names and (match := _UNNAMED.fullmatch(name)) and int(match[1]) < len(inputs):
+                name = inputs[int(match[1])].name
+            if name in found.setdefault(owner, {}):
+                raise InvalidDatasetError(f"The sample '{owner}' has two arrays for the input '{name}'.")
+            found[owner][name] = array
+    return found
+
+
+def _as_path(sample: str, name: str, inputs: Mapping[str, str]) -> tuple[str, str]:
+    parts = [*sample.split("/"), name] if inputs else []
+    for at in range(len(parts)):
+        if (path := "/".join(parts[at:])) in inputs:
+            return "/".join(parts[:at]) or SINGLE_SAMPLE, inputs[path]
+    return sample, name
+
+
+def described_by_input(dataset: DatasetDescription, inputs: Sequence[Tensor]) -> dict[str, dict[str, Tensor]]:
+    return by_input({s.name: {array.name: array for array in s.arrays} for s in dataset.samples}, inputs)
+
+
 def check_samples(dataset: DatasetDescription, inputs: Sequence[Tensor]) -> None:
     """Refuse a missing or extra name, a wrong rank or fixed dimension, and a type that cannot convert."""
     expected = {tensor.name: tensor for tensor in inputs}
-    for sample in dataset.samples:
-        _check_names(sample, expected)
-        for array in sample.arrays:
-            if fault := _type_fault(array, expected[array.name]) or _shape_fault(array, expected[array.name]):
-                raise InvalidDatasetError(f"In the sample '{sample.name}', the array '{array.name}' {fault}.")
+    for sample, arrays in described_by_input(dataset, inputs).items():
+        _check_names(sample, arrays, expected)
+        for name, array in arrays.items():
+            if fault := _type_fault(array, expected[name]) or _shape_fault(array, expected[name]):
+                raise InvalidDatasetError(f"In the sample '{sample}', the array '{name}' {fault}.")
 
 
-def _check_names(sample: SampleDescription, expected: dict[str, Tensor]) -> None:
-    given = [array.name for array in sample.arrays]
+def _check_names(sample: str, given: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
     missing = [
         name for name, t in expected.items() if name not in given and not t.dtype.startswith(_OPTIONAL)
     ]
@@ -45,8 +84,8 @@ def _check_names(sample: SampleDescription, expected: dict[str, Tensor]) -> None
     if faults:
         hint = f" {choices(extra[0], expected)}" if extra else ""
         raise InvalidDatasetError(
-            f"The sample '{sample.name}' {', and '.join(faults)}. Save one array per input under the "
-            f"input's name: numpy.savez(path, **feeds).{hint}"
+            f"The sample '{sample}' {', and '.join(faults)}. Save one array per input under the "
+            f"input's name.{hint}"
         )
 
 

@@ -9,12 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from seamline.errors import InvalidDatasetError
-from seamline.graph.reading import npz
-from seamline.graph.sample_check import check_samples, element_type
+from seamline.graph.reading.dataset import Array, Walk
+from seamline.graph.reading.members import listed
+from seamline.graph.sample_check import by_input, check_samples, element_type
 from seamline.graph.types import DTYPES
 from seamline.schema.config import PipelineConfig
 from seamline.schema.description import DatasetDescription, SampleDescription
 from seamline.schema.tensor import Tensor
+
+_Form = tuple[str, tuple[int, ...]]
+"""An array's type and shape."""
 
 
 @dataclass(frozen=True)
@@ -32,19 +36,24 @@ class Samples:
 
 def describe_samples(path: Path, config: PipelineConfig) -> DatasetDescription:
     """Checks every byte, and keeps none."""
-
-    def checked(array: npz.StoredArray) -> npz.StoredArray:
-        array.skip()
-        return array
-
-    return _describe(npz.walk(path, config, checked))
+    walk = Walk(path, config, _checked)
+    return _describe(walk.samples, walk.unused)
 
 
-def read_samples(path: Path, inputs: Sequence[Tensor], config: PipelineConfig) -> Samples:
-    stored = npz.walk(path, config, npz.StoredArray.read)
-    check_samples(_describe(stored), inputs)
+def read_samples(
+    path: Path, inputs: Sequence[Tensor], config: PipelineConfig, described: DatasetDescription | None = None
+) -> Samples:
+    accepted = [sample.name for sample in described.samples] if described else []
+    walk = Walk(path, config, _loaded, accepted)
+    forms = {name: {key: _form(a) for key, a in arrays.items()} for name, arrays in walk.samples.items()}
+    check_samples(_describe(forms), inputs)
+    stored = by_input(walk.samples, inputs)
+    # So that each array is freed once it is converted.
+    walk.samples.clear()
     samples = []
     notes: dict[str, None] = {}
+    if walk.unused:
+        notes[f"These files of the dataset were not used: {listed(walk.unused)}."] = None
     for name, given in stored.items():
         arrays = {}
         for tensor in (tensor for tensor in inputs if tensor.name in given):
@@ -63,22 +72,36 @@ def read_samples(path: Path, inputs: Sequence[Tensor], config: PipelineConfig) -
     return Samples(tuple(samples), tuple(notes))
 
 
+def _checked(array: Array) -> _Form:
+    if not isinstance(array, np.ndarray):
+        array.skip()
+    return _form(array)
+
+
+def _loaded(array: Array) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.read()
+
+
+def _form(array: Array) -> _Form:
+    return _dtype_name(array.dtype), array.shape
+
+
 def _dtype_name(dtype: np.dtype) -> str:
-    return "string" if dtype.kind in "SU" else dtype.name
+    return "string" if dtype.kind in "SUO" else dtype.name
 
 
-def _describe(samples: Mapping[str, Mapping[str, np.ndarray | npz.StoredArray]]) -> DatasetDescription:
+def _describe(samples: Mapping[str, Mapping[str, _Form]], unused: Sequence[str] = ()) -> DatasetDescription:
     return DatasetDescription(
         samples=tuple(
             SampleDescription(
                 name=sample,
                 arrays=tuple(
-                    Tensor(name=name, dtype=_dtype_name(array.dtype), shape=array.shape)
-                    for name, array in arrays.items()
+                    Tensor(name=name, dtype=dtype, shape=shape) for name, (dtype, shape) in arrays.items()
                 ),
             )
             for sample, arrays in samples.items()
-        )
+        ),
+        unused_files=tuple(unused),
     )
 
 

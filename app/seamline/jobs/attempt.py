@@ -126,6 +126,7 @@ class Attempt:
         task = Task(
             model=folder / "model",
             samples=self._fetch(job.dataset_id, folder / "samples") if job.dataset_id else None,
+            dataset=self._patiently(store.datasets.get, project, job.dataset_id) if job.dataset_id else None,
             options=options,
             output=output,
             workspace=folder / "work",

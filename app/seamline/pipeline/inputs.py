@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from seamline.errors import InvalidDatasetError, InvalidOptionsError, MissingRangeError, choices
+from seamline.graph.sample_check import described_by_input
 from seamline.schema.description import DatasetDescription
 from seamline.schema.options import Options
 from seamline.schema.ranges import DimRange, Ranges, ShapeRange, ValueRange
@@ -53,9 +54,9 @@ def resolve_inputs(
     inputs: Sequence[Tensor], options: Options, dataset: DatasetDescription | None
 ) -> InputSpace:
     tensors = overridden(inputs, options)
-    samples = {s.name: {a.name: a.shape or () for a in s.arrays} for s in dataset.samples} if dataset else {}
+    samples = described_by_input(dataset, tensors) if dataset else {}
     shapes = {
-        name: {key: tuple(int(d or 0) for d in shape) for key, shape in s.items()}
+        name: {key: tuple(int(d or 0) for d in array.shape or ()) for key, array in s.items()}
         for name, s in samples.items()
     }
     axes = _name_axes(tensors, options, list(shapes.values()))

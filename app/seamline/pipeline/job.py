@@ -82,7 +82,7 @@ def open_job(
     uploaded = load(task.model, task.workspace, config, neighbours=task.neighbours)
     scratch, fingerprints = Scratch(task.workspace / "scratch"), Fingerprints()
     _prepare_weights(uploaded, asked, scratch, fingerprints)
-    dataset = describe_samples(task.samples, config) if task.samples else None
+    dataset = task.dataset or (describe_samples(task.samples, config) if task.samples else None)
 
     journal.enter("normalise", f"Normalising {len(uploaded.graph):,} nodes")
     # The weights of a model that was only flattened are those that the user knows.
@@ -93,7 +93,7 @@ def open_job(
     override_inputs(flat, space.tensors, space.axes)
     if options.override_inputs:
         override_inputs(uploaded, space.tensors, space.axes)
-    samples = read_samples(task.samples, space.tensors, config) if task.samples else None
+    samples = read_samples(task.samples, space.tensors, config, dataset) if task.samples else None
     journal.note(*(samples.notes if samples else ()))
     job = Job(
         task=task,

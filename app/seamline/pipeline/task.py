@@ -11,6 +11,7 @@ from pydantic import Field
 from seamline.schema.base import Frozen
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.config import PipelineConfig
+from seamline.schema.description import DatasetDescription
 from seamline.schema.options import Options
 from seamline.schema.report import Report
 
@@ -18,6 +19,8 @@ from seamline.schema.report import Report
 class Task(Frozen):
     model: Path
     samples: Path | None = None
+    dataset: DatasetDescription | None = None
+    """What `samples` held when it was stored."""
     options: Options = Options()
     output: Path = Field(description="An empty folder. Each file written directly into it is an artifact.")
     workspace: Path = Field(description="An empty folder for intermediate files. The caller removes it.")

@@ -36,3 +36,4 @@ class SampleDescription(Frozen):
 
 class DatasetDescription(Frozen):
     samples: tuple[SampleDescription, ...]
+    unused_files: tuple[str, ...] = Field((), description="What lies beside the samples, like the model.")

@@ -45,7 +45,7 @@ def delete_model(call: TheCall, model_id: str) -> None:
 
 @datasets.post("", status_code=201, response_model=Dataset, openapi_extra=needs("submit") | FILE_BODY)
 async def upload_dataset(call: TheCall, request: Request, name: Name = "") -> Model | Dataset:
-    """Store one .npz with an array per input, or a zip of them. The id is the file's SHA-256."""
+    """Store an .npz, Polygraphy's JSON, or an archive of samples. The id is the file's SHA-256."""
     return await take_body(call, "dataset", request, name)
 
 

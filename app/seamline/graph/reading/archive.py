@@ -5,9 +5,6 @@ No member's name ever becomes a path: members are unpacked under numbers, or rea
 
 from __future__ import annotations
 
-import bz2
-import gzip
-import lzma
 import os
 import posixpath
 import shutil
@@ -18,17 +15,22 @@ import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from seamline.errors import InvalidModelError
 from seamline.graph.mapped import Region
 from seamline.graph.reading import sniff
-from seamline.graph.reading.members import Admission, check_upload_size, damage_as, is_litter, listed
+from seamline.graph.reading.members import (
+    DECOMPRESSORS,
+    MAX_LAYERS,
+    Admission,
+    check_upload_size,
+    damage_as,
+    is_litter,
+    listed,
+)
 from seamline.graph.reading.wire import looks_like_model
 from seamline.schema.config import PipelineConfig
 
-_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
-_MAX_LAYERS = 2  # A .tar.gz that a web server compressed once more.
 _CHUNK = 1 << 20
 
 
@@ -61,13 +63,13 @@ def _new_folder(workspace: Path) -> Path:
 
 
 def _decompress(path: Path, workspace: Path, config: PipelineConfig) -> tuple[Path, sniff.Container | None]:
-    for _ in range(_MAX_LAYERS + 1):
+    for _ in range(MAX_LAYERS + 1):
         kind = sniff.container(Region.of(path).head(sniff.HEAD_BYTES))
-        if kind is None or kind not in _DECOMPRESSORS:
+        if kind is None or kind not in DECOMPRESSORS:
             return path, kind
         admission = Admission(config, InvalidModelError)
         target = _new_folder(workspace) / "0"
-        with _DECOMPRESSORS[kind](path) as source, target.open("wb") as file:
+        with DECOMPRESSORS[kind](path) as source, target.open("wb") as file:
             chunk = source.read(sniff.HEAD_BYTES)
             if not sniff.container(chunk) and (words := sniff.stranger(chunk)):
                 raise InvalidModelError(f"The compressed file is not an ONNX model: it is {words}.")
@@ -96,14 +98,7 @@ def _untar(path: Path, workspace: Path, admission: Admission) -> dict[str, Regio
     whole = Region.of(path)
     files: dict[str, Region] = {}
     with tarfile.open(path, "r:") as archive:
-        for member in archive:
-            admission.count()
-            if member.size < 0:
-                raise tarfile.ReadError("a member has a negative size")
-            name = admission.admit(member.name, files, folder=member.isdir(), plain=member.isfile())
-            if name is None:
-                continue
-            admission.spend(member.size)
+        for name, member in admission.tar_members(archive).items():
             if member.issparse() and (source := archive.extractfile(member)):
                 target = _new_folder(workspace) / "0"
                 with target.open("wb") as file:

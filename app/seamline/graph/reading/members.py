@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bz2
 import contextlib
+import gzip
 import lzma
 import posixpath
 import re
@@ -12,12 +14,18 @@ import tarfile
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from seamline.errors import DiskFullError, InputError, LimitError, is_disk_full
 from seamline.schema.config import PipelineConfig
 
+DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+MAX_LAYERS = 2  # A .tar.gz that a web server compressed once more.
+
 _NAMES_SHOWN = 10
+_LITTER = {"__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
+_LITTER |= {".git", ".gitattributes", ".gitignore", ".gitkeep"}
 # What the standard library's readers raise for bad bytes.
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -52,8 +60,7 @@ def relative_name(name: str) -> str | None:
 
 def is_litter(name: str) -> bool:
     parts = name.split("/")
-    hidden = {"__MACOSX", ".DS_Store", "Thumbs.db", ".git", ".ipynb_checkpoints"}
-    return parts[-1].startswith("._") or not hidden.isdisjoint(parts)
+    return parts[-1].startswith("._") or not _LITTER.isdisjoint(parts)
 
 
 @contextlib.contextmanager
@@ -134,6 +141,17 @@ class Admission:
                 raise self._refusal("The archive is encrypted. Pack it without a password.")
             self.spend(info.file_size)
             members[name] = info
+        return members
+
+    def tar_members(self, archive: tarfile.TarFile) -> dict[str, tarfile.TarInfo]:
+        members: dict[str, tarfile.TarInfo] = {}
+        for info in archive:
+            self.count()
+            if info.size < 0:
+                raise tarfile.ReadError("a member has a negative size")
+            if name := self.admit(info.name, members, folder=info.isdir(), plain=info.isfile()):
+                self.spend(info.size)
+                members[name] = info
         return members
 
 

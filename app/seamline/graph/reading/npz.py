@@ -1,32 +1,22 @@
-"""Walking the arrays of a dataset: one .npz, or a zip of them. Nothing is ever unpickled."""
+"""NumPy's .npy and .npz files. Nothing is ever unpickled."""
 
 from __future__ import annotations
 
 import math
-import re
-import shutil
-import tempfile
 import tokenize
 import warnings
 import zipfile
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 import numpy as np
 
-from seamline.errors import InvalidDatasetError, LimitError
-from seamline.graph.reading import sniff
-from seamline.graph.reading.members import Admission, check_upload_size, damage_as, is_litter, listed
-from seamline.schema.config import PipelineConfig
+from seamline.errors import InvalidDatasetError
+from seamline.graph.reading.members import is_litter, listed, relative_name
+from seamline.graph.reading.sample_files import HOW
 
-T = TypeVar("T")
-
-_SINGLE_SAMPLE = "sample"
 _CHUNK = 1 << 20
 _MAX_ELEMENTS = 2**56
-_HOW = "Save each sample with numpy.savez(path, **feeds), and send one .npz or a zip of them."
 
 
 @dataclass(frozen=True)
@@ -54,83 +44,31 @@ class StoredArray:
         return array.astype(self.dtype.newbyteorder("="), order="C", copy=False)
 
 
-def walk(path: Path, config: PipelineConfig, visit: Callable[[StoredArray], T]) -> dict[str, dict[str, T]]:
-    """What `visit` makes of each array, by sample and by name. Samples are in natural order."""
-    _require_zip(path, config)
-    admission = Admission(config, InvalidDatasetError)
-    with damage_as(InvalidDatasetError, "The dataset"), zipfile.ZipFile(path) as archive:
-        names = archive.namelist()
-        if not any(name.lower().endswith(".npz") for name in names):
-            return {_SINGLE_SAMPLE: _arrays(archive, _SINGLE_SAMPLE, admission, config, visit)}
-        members = admission.zip_members(archive)
-        names = sorted((name for name in members if name.lower().endswith(".npz")), key=_natural)
-        if not names:
-            raise InvalidDatasetError(f"The archive has no sample. {_HOW}")
-        if len(names) > config.max_samples:
-            raise LimitError(
-                f"The dataset has {len(names):,} samples, and the limit is {config.max_samples:,}. "
-                "A few are enough; the service's operator can raise SEAMLINE_MAX_SAMPLES."
-            )
-        samples = {}
-        for name in names:
-            with tempfile.SpooledTemporaryFile(16 * _CHUNK) as copy:
-                with archive.open(members[name]) as source:
-                    shutil.copyfileobj(source, copy, _CHUNK)
-                with (
-                    damage_as(InvalidDatasetError, f"The sample {listed([name])}"),
-                    zipfile.ZipFile(copy) as one,
-                ):
-                    samples[name] = _arrays(one, name, admission, config, visit)
-        return samples
+def is_npz(archive: zipfile.ZipFile) -> bool:
+    """Whether a zip's members are named for tensors, like `/encoder/x:0`, and are not paths.
+
+    `numpy.savez` writes zip64 whatever the size. Another writer's names are taken for paths where they can
+    be, and `sample_check.by_input` joins them again for a model that has such inputs.
+    """
+    infos = [info for info in archive.infolist() if not is_litter(info.filename)]
+    if not infos or not all(info.filename.endswith(".npy") for info in infos):
+        return False
+    by_numpy = all(info.extract_version == zipfile.ZIP64_VERSION for info in infos)
+    return by_numpy or any(relative_name(info.filename) is None for info in infos)
 
 
-def _require_zip(path: Path, config: PipelineConfig) -> None:
-    if not path.is_file():
-        raise InvalidDatasetError(f"'{path.name}' is not a file. {_HOW}")
-    check_upload_size(path.stat().st_size, config)
-    with damage_as(InvalidDatasetError, "The dataset"), path.open("rb") as file:
-        head = file.read(sniff.HEAD_BYTES)
-    kind = sniff.container(head)
-    if kind != "zip":
-        words = f"a {kind} file" if kind else (sniff.stranger(head) or "of an unknown kind").split(". ")[0]
-        raise InvalidDatasetError(f"The file is not a dataset: it is {words}. {_HOW}")
-
-
-def _natural(name: str) -> tuple[list[str], str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)], name
-
-
-def _arrays(
-    archive: zipfile.ZipFile,
-    sample: str,
-    admission: Admission,
-    config: PipelineConfig,
-    visit: Callable[[StoredArray], T],
-) -> dict[str, T]:
-    """A member's name here is a tensor's, like `/encoder/x:0`, and not a path."""
-    Admission(config, InvalidDatasetError).count(len(archive.infolist()))
-    members = [
-        info for info in archive.infolist() if not (info.filename.endswith("/") or is_litter(info.filename))
-    ]
-    others = [info.filename for info in members if not info.filename.endswith(".npy")]
-    if words := sniff.strange_archive(others):
-        raise InvalidDatasetError(f"The file is not a dataset: it is {words.split('. ')[0]}. {_HOW}")
-    if others or not members:
+def members(archive: zipfile.ZipFile, sample: str) -> list[zipfile.ZipInfo]:
+    infos = [info for info in archive.infolist() if not (info.is_dir() or is_litter(info.filename))]
+    others = [info.filename for info in infos if not info.filename.endswith(".npy")]
+    if others or not infos:
         holds = f"holds {listed(others)}, and not only arrays" if others else "is empty"
-        raise InvalidDatasetError(f"The sample {listed([sample])} {holds}. {_HOW}")
-    admission.spend(sum(info.file_size for info in members))
-    arrays = {}
-    for info in members:
-        name = info.filename.removesuffix(".npy")
-        owner = f"In the sample {listed([sample])}, the array {listed([name])}"
-        if name in arrays or info.flag_bits & 0x41:
-            raise InvalidDatasetError(f"{owner} is encrypted or given twice. {_HOW}")
-        with damage_as(InvalidDatasetError, owner), archive.open(info) as file:
-            arrays[name] = visit(_header(file, info.file_size, owner))
-    return arrays
+        raise InvalidDatasetError(f"The sample {listed([sample])} {holds}. {HOW}")
+    if any(info.flag_bits & 0x41 for info in infos):
+        raise InvalidDatasetError(f"The sample {listed([sample])} is encrypted. Save it without a password.")
+    return infos
 
 
-def _header(file: IO[bytes], size: int, owner: str) -> StoredArray:
+def read_header(file: IO[bytes], size: int, owner: str) -> StoredArray:
     version = np.lib.format.read_magic(file)
     read = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
     try:

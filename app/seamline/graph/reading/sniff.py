@@ -42,7 +42,7 @@ _STRANGERS = (
     (rb".{4}TFL3", f"a TensorFlow Lite model. {_EXPORT}"),
     (rb".{4}ORTM", "in ONNX Runtime's .ort format. Send the .onnx file that it was made from"),
     (rb"[fp]trt", "a TensorRT engine. Send the .onnx file that it was built from"),
-    (rb"\x93NUMPY", "a single NumPy array (.npy). Samples are .npz files with one named array per input"),
+    (rb"\x93NUMPY", "a single NumPy array (.npy). Check the path"),
     (rb"\x28\xb5\x2f\xfd", f"compressed with Zstandard. {_REPACK}"),
     (rb"7z\xbc\xaf", f"a 7-Zip archive. {_REPACK}"),
     (rb"Rar!", f"a RAR archive. {_REPACK}"),
@@ -57,6 +57,11 @@ _STRANGERS = (
 
 def container(head: bytes) -> Container | None:
     return next((kind for pattern, kind in _CONTAINERS if re.match(pattern, head, re.DOTALL)), None)
+
+
+def may_be_json(head: bytes) -> bool:
+    """Past a byte order mark, blanks and the zeros of UTF-16."""
+    return head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"[", b"{"))
 
 
 def stranger(head: bytes) -> str | None:
