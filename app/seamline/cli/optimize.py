@@ -34,7 +34,7 @@ def run_job(
     model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file, its folder, or an archive.")],
     output: Output = None,
     samples: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Real inputs: an .npz file, or a zip of them.")
+        Path | None, typer.Option(metavar="PATH", help="Real inputs: a file, or a folder or archive of them.")
     ] = None,
     as_json: AsJson = False,
     server: Server = None,

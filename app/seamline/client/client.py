@@ -93,7 +93,7 @@ class Client:
         return transfer.upload(self._server, "model", Model, model_payload(Path(path)), self._on_transfer)
 
     def upload_dataset(self, path: StrPath) -> Dataset:
-        """An .npz file with an array per input, or a zip of them."""
+        """An .npz, Polygraphy's JSON, or a folder or archive of samples."""
         return transfer.upload(
             self._server, "dataset", Dataset, dataset_payload(Path(path)), self._on_transfer
         )

@@ -118,7 +118,7 @@ function jobForm(model, backends, signal, earlier) {
       field("Backend", backend),
       field("Precision", precision),
       field("Targets, like sm89", targets),
-      field(earlier?.dataset_id ? "Samples, to replace the earlier job's" : "Samples: an .npz, or a zip of them", samples),
+      field(earlier?.dataset_id ? "Samples, to replace the earlier job's" : "Samples: an .npz, Polygraphy's JSON, or an archive", samples),
       field("Labels", labels),
       field("More options, as JSON", more, "whole")),
     problem,
