@@ -1,6 +1,8 @@
 import pytest
 
 from seamline.jobs.reuse import result_key
+from seamline.jobs.shared_build import build_queue
+from seamline.pipeline.source import SOURCE
 from seamline.schema.config import PipelineConfig
 from seamline.schema.job import WorkerBackend
 from seamline.schema.options import Options
@@ -71,6 +73,12 @@ def test_each_ingredient_changes_the_key(store, key):
     ]
     assert len({key(**change) for change in changes}) == len(changes)
     assert key(cache=False) is None
+
+
+def test_workers_of_other_source_share_neither_results_nor_builds(key):
+    old, new = (WORKER.model_copy(update={"versions": {SOURCE: digest}}) for digest in "ab")
+    assert key(worker=old) != key(worker=new)
+    assert build_queue(old, "tensorrt-rtx") != build_queue(new, "tensorrt-rtx")
 
 
 def test_what_cannot_change_the_result_leaves_the_key(key):

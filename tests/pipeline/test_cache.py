@@ -1,10 +1,16 @@
 """What the pipeline reuses, and that each ingredient of a key makes a miss."""
 
+import json
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import seamline
 from seamline.backends.tensorrt.backend import TensorRTRtx
 from seamline.pipeline.forge import Forge
 from tests.pipeline.harness import noise, parse
@@ -95,6 +101,36 @@ def test_another_toolchain_is_a_miss(pipeline, cache, monkeypatch, change):
     monkeypatch.setattr(*CHANGES[change])
     assert reused(pipeline, cache) == ()
     assert repair_builds(pipeline, cache) > 0
+
+
+JOB = """
+import json, sys, tempfile
+from pathlib import Path
+from seamline.pipeline.builder import LocalBuilder
+from seamline.schema.config import PipelineConfig
+from tests.pipeline.harness import Pipeline
+from tests.pipeline.test_cache import Folder, repair_builds, reused
+
+with LocalBuilder(PipelineConfig()) as builder, tempfile.TemporaryDirectory() as work:
+    pipeline, cache = Pipeline(builder, work), Folder(Path(sys.argv[1]))
+    print(json.dumps([bool(reused(pipeline, cache)), repair_builds(pipeline, cache) == 0]))
+"""
+
+
+def test_a_change_of_seamlines_code_is_a_miss_and_a_change_of_its_place_is_not(pipeline, cache, tmp_path):
+    package = shutil.copytree(Path(seamline.__file__).parent, tmp_path / "copy" / "seamline")
+
+    def hits_of_the_copy():
+        paths = os.pathsep.join(map(str, (package.parent, Path(__file__).parents[2])))
+        environment = os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""}
+        return json.loads(subprocess.check_output([sys.executable, "-c", JOB, cache.path], env=environment))
+
+    reused(pipeline, cache)
+    repair_builds(pipeline, cache)
+    assert hits_of_the_copy() == [True, True]
+    with (package / "backends" / "tensorrt" / "compile.py").open("a") as source:
+        source.write("# Mended.\n")
+    assert hits_of_the_copy() == [False, False]
 
 
 def repair_builds(pipeline, cache, model=RESIZED_RECURRENCE, **options):

@@ -10,7 +10,6 @@ from seamline.errors import DiskFullError, JobCancelledError, SeamlineError, is_
 from seamline.jobs.patience import Patience, endless
 from seamline.jobs.routine import Routine
 from seamline.jobs.site import Site
-from seamline.jobs.survey import SOURCE
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.job import Worker
 from seamline.schema.report import Failure
@@ -26,8 +25,7 @@ def build_queue(worker: Worker, backend: str, targets: tuple[str, ...] = ()) -> 
     """The name that is shared by the workers whose engines for these targets can stand in for this one's."""
     offer = next(offer for offer in worker.backends if offer.name == backend)
     gpu = "+".join(targets or (worker.device.capability,)) if offer.needs_gpu and worker.device else "any"
-    versions = {name: version for name, version in worker.versions.items() if name != SOURCE}
-    return f"build {backend} {gpu} {digest(offer.version, versions)[:16]}"
+    return f"build {backend} {gpu} {digest(offer.version, worker.versions)[:16]}"
 
 
 def build_queues(worker: Worker) -> list[str]:

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import secrets
 import socket
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 
-import seamline
 from seamline.errors import InputError, choices
 from seamline.export.archive import sha256_of
 from seamline.isolation import Child
+from seamline.pipeline.source import SOURCE, source_digest
 from seamline.schema.device import Device
 from seamline.schema.job import Worker, WorkerBackend
 from seamline.store import ServiceSettings
-
-SOURCE = "seamline-source"
 
 _LIBRARIES = (
     "seamline",
@@ -57,7 +53,7 @@ def survey(settings: ServiceSettings) -> Worker:
 
 
 def _versions(settings: ServiceSettings) -> dict[str, str]:
-    versions = {SOURCE: _source_digest()}
+    versions = {SOURCE: source_digest()}
     for name in _LIBRARIES:
         with contextlib.suppress(PackageNotFoundError):
             versions[name] = version(name)
@@ -67,14 +63,6 @@ def _versions(settings: ServiceSettings) -> dict[str, str]:
         except OSError as error:
             raise InputError(f"Cannot read the library {path}: {error.strerror}.") from None
     return versions
-
-
-def _source_digest() -> str:
-    """Two commits may carry one version number, and must not share results."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(seamline.__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
 
 
 def _survey() -> tuple[tuple[WorkerBackend, ...], Device | None]:

@@ -19,6 +19,7 @@ from seamline.isolation import in_background
 from seamline.pipeline.builder import worth_building_at_once
 from seamline.pipeline.job import Job
 from seamline.pipeline.parts import Part, Profiles
+from seamline.pipeline.provenance import library_versions
 from seamline.pipeline.task import Builder, Cache
 from seamline.pipeline.timing_cache import TimingBuilder
 from seamline.report.wording import count
@@ -59,9 +60,10 @@ class Forge:
 
     @functools.cached_property
     def environment(self) -> list[str]:
-        """What a build depends on beside its request."""
+        """What a build depends on beside its request: Seamline's code, its libraries, the GPU and plugins."""
         device = find_device() if any(backend.needs_gpu for backend in self._job.backends.values()) else None
-        return [device.name if device else "", *map(sha256_of, self._job.task.config.tensorrt_plugins)]
+        plugins = map(sha256_of, self._job.task.config.tensorrt_plugins)
+        return [*library_versions().values(), device.name if device else "", *plugins]
 
     def start_early(self, parts: Sequence[Part]) -> None:
         """Begin to build these. `build` takes up the results, if it is asked for the same engines."""

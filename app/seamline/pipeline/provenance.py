@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from seamline.pipeline.job import Job
+from seamline.pipeline.source import SOURCE, source_digest
 from seamline.runtime.device import find_device
 from seamline.schema.manifest import Toolchain
 
@@ -30,7 +31,7 @@ def toolchains(job: Job, targets: Sequence[str]) -> tuple[Toolchain, ...]:
 
 @functools.cache
 def library_versions() -> dict[str, str]:
-    found = {}
+    found = {SOURCE: source_digest()}
     for name in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name.removesuffix("-gpu")] = metadata.version(name)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from seamline.backends.tensorrt.editions import EDITIONS
+from seamline.pipeline.source import source_digest
 from seamline.pipeline.task import Builder, Cache
 from seamline.runtime.device import find_device
 from seamline.schema.build import BuildRequest, BuildResult
@@ -40,6 +41,7 @@ class TimingBuilder:
         gpu = device.name if device and request.targets in ((), (device.capability,)) else request.targets
         identity = [
             "timings",
+            source_digest(),
             edition.name,
             edition.version(),
             gpu,
