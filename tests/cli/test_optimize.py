@@ -52,7 +52,8 @@ def test_a_plan_shows_live_progress_in_a_terminal_and_keeps_its_json_clean(tmp_p
         (("diff", "absent", "absent"), "neither a job's id nor a file"),
     ],
 )
-def test_wrong_usage_is_status_2_with_the_remedy(arguments, complaint):
+def test_wrong_usage_is_status_2_with_the_remedy(arguments, complaint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert complaint in seamline(*arguments, status=2).stderr
 
 

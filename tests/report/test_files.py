@@ -1,3 +1,4 @@
+import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -6,12 +7,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from seamline.cli.display import show_report
 from seamline.report import wording
 from seamline.report.files import write_reports
-from seamline.report.headline import next_steps
+from seamline.report.headline import next_steps, status
 from seamline.report.html import render_html
-from seamline.report.junit import render_junit
-from seamline.report.markdown import render_markdown
+from seamline.report.junit import render_junit, render_junit_failure
+from seamline.report.markdown import render_markdown, render_markdown_failure
 from seamline.schema.manifest import REMAINDER
 from seamline.schema.report import (
     Case,
@@ -65,6 +67,7 @@ def everywhere(text):
         "verification": Verification(
             outcome="failed",
             detail=text,
+            limitations=(text,),
             cases=[Case(name=text, origin="sample", shapes={text: (1,)}, skipped=text)],
             outputs=[Comparison(tensor=text, case=text, outcome="failed", detail=text, **errors)],
         ),
@@ -97,6 +100,27 @@ def test_names_stay_text_in_html_markdown_and_xml(text):
 
     failures = ElementTree.fromstring(render_junit(report)).findall(".//failure")
     assert [failure.text for failure in failures] == [wording.printable(text)] * 2
+
+
+@pytest.mark.parametrize("text", ["::error::x", "a ##[error]x", "##vso[task.complete]", "[[ATTACHMENT|a]]"])
+def test_no_file_holds_a_command_for_a_ci_system(text):
+    report, failure = everywhere(text), Failure(code="failed", detail=f"\n{text}")
+    files = [render(report) for render in (render_markdown, render_junit)]
+    files += [render(text, failure) for render in (render_markdown_failure, render_junit_failure)]
+    assert not re.search(r"^\s*::|##\w*\[|\[\[ATTACHMENT", "\n".join(files), re.MULTILINE)
+
+
+@pytest.mark.parametrize("outcome", ["passed", "inconclusive", "impossible", "failed"])
+def test_whatever_limits_the_verdict_is_in_every_form(outcome, capsys):
+    said = ("Only generated inputs were tried.", *(f"Size {n} was not compared." for n in range(20)))
+    report = chain(verification=Verification(outcome=outcome, detail=said[0], limitations=said[1:]))
+    show_report(report)
+    page, junit = Page(render_html(report)).text, render_junit(report)
+    for form in (capsys.readouterr().out, as_a_forge_shows_it(report).text, page, junit):
+        assert [sentence for sentence in said if sentence not in form] == []
+    case = ElementTree.fromstring(junit).find(".//testcase[@name='verification']")
+    assert case[0].tag == {"passed": "system-out", "failed": "failure"}.get(outcome, "skipped")
+    assert (status(report)[1] == "good") == (outcome == "passed")
 
 
 def test_a_summary_mentions_nobody_and_links_nothing():

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
-from seamline.report.wording import printable
+from seamline.report.wording import printable, printable_json, printable_lines
 
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
 
@@ -46,7 +46,7 @@ class _Json(logging.Formatter):
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
-        return json.dumps(line, default=str)
+        return printable_json(json.dumps(line, default=str))
 
 
 class _Text(logging.Formatter):
@@ -55,4 +55,6 @@ class _Text(logging.Formatter):
         words = [record.getMessage(), *(str(fields[name]) for name in ("job_id",) if name in fields)]
         text = printable(" ".join(words))
         line = f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():7} {text}"
-        return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
+        return (
+            printable_lines(f"{line}\n{self.formatException(record.exc_info)}") if record.exc_info else line
+        )

@@ -10,7 +10,10 @@ from typing import Annotated, Any
 
 import typer
 
+from seamline.cli import streams
 from seamline.errors import InputError
+
+_FATAL_ONLY = 4
 
 
 class Where(enum.StrEnum):
@@ -48,7 +51,6 @@ def run(
 ) -> None:
     """Run a bundle once, and list its outputs."""
     from seamline.cli.terminal import show, show_table
-    from seamline.report.wording import printable
     from seamline.runtime import load
     from seamline.runtime.feeds import read_arrays, write_arrays
 
@@ -56,7 +58,7 @@ def run(
     if output and output.exists() and any(path and path.exists() and output.samefile(path) for path in read):
         raise InputError(f"--output would overwrite {output}, which this command reads. Choose another file.")
     feeds = read_arrays(inputs) if inputs else {}
-    with load(bundle, device=device.value, strict=strict, **_libraries()) as session:
+    with load(bundle, device=device.value, strict=strict, **_prepare()) as session:
         if inputs is None and session.inputs:
             names = ", ".join(tensor.name for tensor in session.inputs)
             raise InputError(f"Give --inputs FILE.npz, with an array for each of: {names}.")
@@ -64,7 +66,7 @@ def run(
             warnings.simplefilter("always")
             results = session.run(feeds)
     for warning in caught:
-        typer.echo(f"warning: {printable(str(warning.message))}", err=True)
+        streams.err(f"warning: {warning.message}")
     show_table(("Output", "Type", "Shape"), [(name, *_describe(value)) for name, value in results.items()])
     if output:
         try:
@@ -93,7 +95,7 @@ def bench(
     from seamline.runtime.timing import time_program
     from seamline.runtime.usual import usual_feeds
 
-    with open_program(bundle, **_libraries()) as (manifest, program):
+    with open_program(bundle, **_prepare()) as (manifest, program):
         on_gpu = uses_gpu(manifest, device.value)
         feeds = read_arrays(inputs) if inputs else usual_feeds(manifest)
         ways = (True, False) if on_gpu and any(map(has_engine, program.partitions)) else (False,)
@@ -103,7 +105,7 @@ def bench(
             {"executors": executors, **latency.model_dump(exclude_none=True)}
             for latency, executors in timings
         ]
-        typer.echo(json.dumps({"engines_executed": ways[0], "timings": rows}, indent=2))
+        streams.out_json(json.dumps({"engines_executed": ways[0], "timings": rows}, indent=2))
         return
     show_table(
         ("Run by", "p50", "p99", "Runs a second", "Device memory"),
@@ -120,9 +122,14 @@ def bench(
     )
 
 
-def _libraries() -> dict[str, Any]:
+def _prepare() -> dict[str, Any]:
+    """Returns the libraries to load."""
+    import onnxruntime
+
     from seamline.schema.settings import PipelineSettings
 
+    # Here ONNX Runtime runs in this process, and its own log would write a model's names as they are.
+    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
     return PipelineSettings.read().model_dump(include={"custom_op_libraries", "tensorrt_plugins"})
 
 

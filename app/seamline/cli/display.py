@@ -11,7 +11,7 @@ from typing import Any
 from seamline.cli.terminal import show, show_table, toned
 from seamline.report import wording
 from seamline.report.causes import causes
-from seamline.report.headline import facts, next_steps, status
+from seamline.report.headline import facts, next_steps, status, verification_sentence
 from seamline.schema.diff import Diff, InterfaceChange
 from seamline.schema.job import Job
 from seamline.schema.manifest import REMAINDER, Partition
@@ -39,6 +39,10 @@ def show_report(report: Report) -> None:
     show(toned(f"{label}:", tone), report.summary.verdict)
     show()
     show_table(("", "", ""), [(f.label, toned(f.value, f.tone), toned(f.note, "dim")) for f in facts(report)])
+    show()
+    show(verification_sentence(report))
+    for limitation in report.verification.limitations:
+        show(toned("Limit:", "warn"), limitation)
     _show_partitions(report.partitions)
     if found := causes(report):
         show()

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from seamline.cli import streams
 from seamline.cli.optimize import Output, conclude
+from seamline.cli.refusals import CommandWithOutput, recording_refusal
 from seamline.cli.remote import AsJson, Labels, RetrySeconds, Server, connect, parse_labels
 from seamline.errors import InputError
 
@@ -22,8 +25,9 @@ _SIDE = "A job's id, a report.json, or the folder that holds one."
 def register(app: typer.Typer) -> None:
     jobs = typer.Typer(help="List, show, follow and cancel a server's jobs.", no_args_is_help=True)
     jobs.command("list")(list_jobs)
-    for command in (show, follow, cancel):
-        jobs.command()(command)
+    jobs.command()(show)
+    jobs.command(cls=CommandWithOutput)(follow)
+    jobs.command()(cancel)
     app.add_typer(jobs, name="jobs")
     app.command()(diff)
 
@@ -46,9 +50,10 @@ def list_jobs(
     with connect(server, retry_seconds) as (client, _):
         jobs = list(itertools.islice(client.jobs(state=state, labels=parse_labels(labels)), limit))
     if as_json:
-        typer.echo(f"[{','.join(job.model_dump_json(indent=1) for job in jobs)}]")
+        streams.out_json(f"[{','.join(job.model_dump_json(indent=1) for job in jobs)}]")
     elif quiet:
-        typer.echo("".join(f"{job.id}\n" for job in jobs), nl=False)
+        for job in jobs:
+            streams.out(job.id)
     else:
         show_jobs(jobs)
 
@@ -63,7 +68,7 @@ def show(
         job = client.job(job_id)
         report = client.report(job_id) if job.summary and not as_json else None
     if as_json:
-        typer.echo(job.model_dump_json(indent=1))
+        streams.out_json(job.model_dump_json(indent=1))
         return
     show_job(job)
     if report:
@@ -71,6 +76,7 @@ def show(
 
 
 def follow(
+    context: typer.Context,
     job_id: JobId,
     output: Output = None,
     as_json: AsJson = False,
@@ -80,10 +86,10 @@ def follow(
     """Wait for a job, and end as `optimize` does. Ctrl-C leaves the job running."""
 
     def wait() -> Report:
-        with connect(server, retry_seconds) as (client, line):
-            for event in client.events(job_id):
-                line.event(event)
-            return client.result(job_id, output)
+        with contextlib.ExitStack() as stack:
+            with recording_refusal(context):
+                client, line = stack.enter_context(connect(server, retry_seconds))
+            return client.result(job_id, output, on_event=line.event)
 
     conclude(wait, output, as_json)
 
@@ -92,7 +98,7 @@ def cancel(job_id: JobId, server: Server = None, retry_seconds: RetrySeconds = N
     """Cancel a job. One that has ended stays as it is."""
     with connect(server, retry_seconds) as (client, _):
         job = client.cancel(job_id)
-    typer.echo(
+    streams.out(
         f"Job {job.id} " + ("is cancelled." if job.state == "cancelled" else f"had already {job.state}.")
     )
 
@@ -119,6 +125,6 @@ def diff(
 
     changes = compare(report_of(before), report_of(after))
     if as_json:
-        typer.echo(changes.model_dump_json(indent=1))
+        streams.out_json(changes.model_dump_json(indent=1))
     else:
         show_diff(changes)

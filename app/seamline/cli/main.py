@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import sys
-from typing import Annotated
+import traceback
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from seamline import errors
-from seamline.cli import bundles, jobs, optimize, service
+from seamline.cli import bundles, jobs, optimize, service, streams
 from seamline.cli.ranges import flags_for
 from seamline.report.wording import printable
 
@@ -24,11 +28,32 @@ _EXIT_STATUSES = {
 }
 
 
+@contextlib.contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    """Typer prints these itself, and they quote arguments. Their class differs between its releases."""
+    try:
+        yield
+    except Exception as error:
+        if hasattr(error, "message") and type(error).__name__ != "NoArgsIsHelpError":
+            error.message = printable(str(error.message))
+        raise
+
+
+class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _printable_usage_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _printable_usage_errors():
+            return super().invoke(ctx)
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version
 
-        typer.echo(f"seamline {version('seamline')}")
+        streams.out(f"seamline {version('seamline')}")
         raise typer.Exit
 
 
@@ -45,6 +70,7 @@ def _root(
 
 def create_app() -> typer.Typer:
     app = typer.Typer(
+        cls=_Commands,
         callback=_root,
         no_args_is_help=True,
         add_completion=False,
@@ -60,11 +86,16 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model's names may hold characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
+    streams.take_logs()
     try:
         create_app()(prog_name="seamline")
     except errors.SeamlineError as error:
-        detail = "\n".join(printable(line) for line in error.detail.split("\n"))
-        typer.echo(f"error ({error.code}): {detail}", err=True)
+        # Only this error is a list. In any other, a line break is part of a name.
+        write = streams.err_lines if isinstance(error, errors.NotFullyCompiledError) else streams.err
+        write(f"error ({error.code}): {error.detail}")
         if isinstance(error, errors.MissingRangeError) and (flags := flags_for(error.detail)):
-            typer.echo(printable(f"On the command line, with your own sizes: {flags}"), err=True)
+            streams.err(f"On the command line, with your own sizes: {flags}")
         sys.exit(next((status for kind, status in _EXIT_STATUSES.items() if isinstance(error, kind)), 1))
+    except Exception:
+        streams.err_lines(traceback.format_exc())
+        sys.exit(1)

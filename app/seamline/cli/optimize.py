@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 from collections.abc import Callable
 from pathlib import Path
@@ -9,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from seamline.cli import streams
 from seamline.cli.flags import Flags, with_flags
+from seamline.cli.refusals import CommandWithOutput, recording_refusal
 from seamline.cli.remote import AsJson, Labels, RetrySeconds, Server, connect, parse_labels
 from seamline.errors import InputError, ReportedError
-from seamline.report.wording import printable
 
 if TYPE_CHECKING:
     from seamline.schema.options import Options
@@ -24,8 +26,11 @@ Output = Annotated[
 
 
 def register(app: typer.Typer) -> None:
-    app.command("optimize", help="Compile a model, in this process or on a server.")(with_flags(run_job))
-    app.command("plan", help="Show how a model would be cut, without building it.")(with_flags(run_job))
+    for name, text in {
+        "optimize": "Compile a model, in this process or on a server.",
+        "plan": "Show how a model would be cut, without building it.",
+    }.items():
+        app.command(name, help=text, cls=CommandWithOutput)(with_flags(run_job))
 
 
 def run_job(
@@ -44,17 +49,30 @@ def run_job(
     ] = 0,
     retry_seconds: RetrySeconds = None,
 ) -> None:
-    options = _options(model, flags, is_plan=context.info_name == "plan")
-    if output is None and options.kind != "plan":
-        raise InputError("Say where to write the artifacts, like this: -o out")
-    if server is not None and not server.strip():
-        raise InputError("--server is empty. Give an address, or leave it out to run the job here.")
-    job_labels = parse_labels(labels)
     # A CI system stops a job with SIGTERM. That, too, must cancel the work and clean up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with recording_refusal(context):
+        options = _options(model, flags, is_plan=context.info_name == "plan")
+        if output is None and options.kind != "plan":
+            raise InputError("Say where to write the artifacts, like this: -o out")
+        if server is not None and not server.strip():
+            raise InputError("--server is empty. Give an address, or leave it out to run the job here.")
+        job_labels = parse_labels(labels)
+
+    def here() -> Report:
+        with recording_refusal(context):
+            from seamline.cli.progress import ProgressLine
+            from seamline.pipeline import library
+
+        with ProgressLine() as line:
+            if output is None or options.kind == "plan":
+                return library.plan(model, output, options, samples=samples, on_progress=line.progress)
+            return library.optimize(model, output, options, samples=samples, on_progress=line.progress)
 
     def on_server() -> Report:
-        with connect(server, retry_seconds) as (client, line):
+        with contextlib.ExitStack() as stack:
+            with recording_refusal(context):
+                client, line = stack.enter_context(connect(server, retry_seconds))
             return client.optimize(
                 model,
                 output,
@@ -66,27 +84,27 @@ def run_job(
                 on_event=line.event,
             )
 
-    conclude(on_server if server else lambda: _here(model, output, options, samples), output, as_json)
+    conclude(on_server if server else here, output, as_json)
 
 
 def conclude(job: Callable[[], Report], output: Path | None, as_json: bool) -> None:
     """Run the job and print its report, which a failed gate or verification has too."""
-    from seamline.cli.display import show_report
-    from seamline.cli.terminal import show
-
     failure = None
     try:
         report = job()
     except KeyboardInterrupt as interrupt:
-        typer.echo(printable(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())])), err=True)
+        streams.err(" ".join(["Interrupted.", *getattr(interrupt, "__notes__", ())]))
         raise
     except ReportedError as error:
         if error.report is None:
             raise
         report, failure = error.report, error
     if as_json:
-        typer.echo(report.model_dump_json(indent=1))
+        streams.out_json(report.model_dump_json(indent=1))
     else:
+        from seamline.cli.display import show_report
+        from seamline.cli.terminal import show
+
         show_report(report)
         if output is not None:
             show()
@@ -101,16 +119,6 @@ def _options(model: Path, flags: Flags, *, is_plan: bool) -> Options:
 
     path = flags.options or beside(model)
     if path and not flags.options:
-        typer.echo(printable(f"Using the options in {path}"), err=True)
+        streams.err(f"Using the options in {path}")
     options = combine(read_options(path) if path else {}, flags)
     return options.model_copy(update={"kind": "plan"}) if is_plan else options
-
-
-def _here(model: Path, output: Path | None, options: Options, samples: Path | None) -> Report:
-    from seamline.cli.progress import ProgressLine
-    from seamline.pipeline import library
-
-    with ProgressLine() as line:
-        if output is None or options.kind == "plan":
-            return library.plan(model, output, options, samples=samples, on_progress=line.progress)
-        return library.optimize(model, output, options, samples=samples, on_progress=line.progress)

@@ -16,6 +16,10 @@ _COMMA_SEPARATED = {"backend", "targets", "exclude_ops", "exports", "no_fallback
 
 
 def combine(from_file: Mapping[str, Any], flags: Flags) -> Options:
+    return Options.parse(merged(from_file, flags))
+
+
+def merged(from_file: Mapping[str, Any], flags: Flags) -> dict[str, Any]:
     data = dict(from_file)
     for path, value in _overrides(flags):
         section = data
@@ -27,7 +31,7 @@ def combine(from_file: Mapping[str, Any], flags: Flags) -> Options:
             section[key] = dict(inner)
             section = section[key]
         section[path[-1]] = value
-    return Options.parse(data)
+    return data
 
 
 def _overrides(flags: Flags) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -10,6 +10,7 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
+from seamline.cli import streams
 from seamline.report.wording import printable, size
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class ProgressLine:
         if self._live:
             self._live.console.out(printable(message), highlight=False)
         else:
-            print(printable(message), file=sys.stderr, flush=True)
+            streams.err(message)
 
     def progress(self, step: Progress) -> None:
         self._show(step.stage, step.fraction, step.message)
@@ -79,7 +80,7 @@ class ProgressLine:
             self._show(file.direction, file.done / (file.size or 1), message)
 
     def _show(self, stage: str, fraction: float, message: str) -> None:
-        line = f"{stage}: {printable(message)}"
+        line = printable(f"{stage}: {message}")
         if self._live:
             self._live.update(self._task, completed=fraction, description=line)
         elif line != self._last_line:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from seamline.cli import streams
 from seamline.errors import InputError, NotFoundError
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ def worker(data_dir: DataDir = None) -> None:
 def migrate(data_dir: DataDir = None) -> None:
     """Bring the database's tables up to this release."""
     _open_store(data_dir, auto_migrate=True).close()
-    typer.echo("The tables are up to date.")
+    streams.out("The tables are up to date.")
 
 
 def create_key(
@@ -83,8 +84,8 @@ def create_key(
     with _open_store(data_dir) as store:
         key, secret = store.keys.create(project, role.value, name=name, seconds=days and days * _DAY)
         store.audit.record(key.project, _operator(), "key.create", key.id)
-    typer.echo(f"Made {key.id}: role {key.role} in project {key.project}. It is shown only once.", err=True)
-    typer.echo(secret)
+    streams.err(f"Made {key.id}: role {key.role} in project {key.project}. It is shown only once.")
+    streams.out(secret)
 
 
 def list_keys(
@@ -112,7 +113,7 @@ def revoke_key(
         except NotFoundError as error:
             raise InputError(error.detail) from None
         store.audit.record(revoked.project, _operator(), "key.revoke", revoked.id)
-    typer.echo(f"Revoked {revoked.id}.")
+    streams.out(f"Revoked {revoked.id}.")
 
 
 def _open_store(data_dir: Path | None, auto_migrate: bool | None = None) -> Store:

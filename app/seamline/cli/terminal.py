@@ -9,6 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from seamline.cli import streams
 from seamline.report.wording import printable
 
 _STYLES = {"good": "green", "warn": "yellow", "bad": "bold red", "plain": ""}
@@ -43,4 +44,4 @@ def _print(renderable: RenderableType) -> None:
     console = Console(width=None if sys.stdout.isatty() else _LOG_WIDTH)
     with console.capture() as captured:
         console.print(renderable)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+    streams.out_drawn(captured.get())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 import uuid
@@ -14,8 +13,8 @@ from seamline.client import events, transfer
 from seamline.client.connection import Connection, segment
 from seamline.client.payload import dataset_payload, model_payload
 from seamline.errors import InputError, JobCancelledError, ReportedError, SeamlineError, choices, error_from
+from seamline.report.folder import baseline_of, output_folder
 from seamline.schema.api import Link
-from seamline.schema.artifacts import is_artifact_name
 from seamline.schema.diff import Diff
 from seamline.schema.job import Artifact, Dataset, Event, Job, JobRequest, Model, Page, State
 from seamline.schema.options import Options
@@ -45,6 +44,8 @@ class Client:
         server = server or os.environ.get("SEAMLINE_SERVER") or _DEFAULT_SERVER
         self._server = Connection(server, key or os.environ.get("SEAMLINE_API_KEY"), retry_seconds, on_retry)
         self._on_transfer = on_transfer or (lambda _: None)
+        # An output folder may hold them.
+        self._uploaded: dict[Path, None] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -68,32 +69,30 @@ class Client:
         on_event: Callable[[Event], None] | None = None,
     ) -> Report:
         """Upload, submit, follow and download. If it is interrupted, it cancels its job."""
-        _request("", options, None, labels, priority, None)
-        if output is not None:
-            _make_folder(Path(output))
-        dataset_id = None if samples is None else self.upload_dataset(samples).id
-        request = _request(self.upload_model(model).id, options, dataset_id, labels, priority, None)
-        key, job = str(uuid.uuid4()), None
-        try:
-            job = self._submit(request, key)
-            if on_submit:
-                on_submit(job)
-            for event in self.events(job.id):
-                if on_event:
-                    on_event(event)
-        except KeyboardInterrupt as interrupt:
-            interrupt.add_note(self._abandon(job, request, key))
-            raise
-        if output is not None:
-            _make_way(Path(output), self.artifacts(job.id), (model, samples))
-        return self.result(job.id, output)
+        with output_folder(output, (model, samples), baseline_of(options)) as staging:
+            _request("", options, None, labels, priority, None)
+            dataset_id = None if samples is None else self.upload_dataset(samples).id
+            request = _request(self.upload_model(model).id, options, dataset_id, labels, priority, None)
+            key, job = str(uuid.uuid4()), None
+            try:
+                job = self._submit(request, key)
+                if on_submit:
+                    on_submit(job)
+                job = self._follow(job.id, on_event)
+            except KeyboardInterrupt as interrupt:
+                interrupt.add_note(self._abandon(job, request, key))
+                raise
+            report = self._collect(job, None if output is None else staging)
+        return _passed(job, report)
 
     def upload_model(self, path: StrPath) -> Model:
         """An .onnx file with its external data, a folder that holds one, or an archive."""
+        self._uploaded[Path(path).absolute()] = None
         return transfer.upload(self._server, "model", Model, model_payload(Path(path)), self._on_transfer)
 
     def upload_dataset(self, path: StrPath) -> Dataset:
         """An .npz, Polygraphy's JSON, or a folder or archive of samples."""
+        self._uploaded[Path(path).absolute()] = None
         return transfer.upload(
             self._server, "dataset", Dataset, dataset_payload(Path(path)), self._on_transfer
         )
@@ -140,19 +139,14 @@ class Client:
             if job.ended or time.monotonic() >= deadline:
                 return job
 
-    def result(self, job_id: str, output: StrPath | None = None) -> Report:
+    def result(
+        self, job_id: str, output: StrPath | None = None, *, on_event: Callable[[Event], None] | None = None
+    ) -> Report:
         """Wait, download the artifacts into `output`, and then return the report or raise the job's error."""
-        job = self.wait(job_id)
-        if job.state == "cancelled":
-            raise JobCancelledError(f"Job {job.id} was cancelled.")
-        if output is not None:
-            self.download(job_id, output)
-        if job.error is None:
-            return self.report(job_id)
-        error = error_from(job.error.code, job.error.detail)
-        if isinstance(error, ReportedError) and job.summary is not None:
-            error.report = self.report(job_id)
-        raise error
+        with output_folder(output, (None, *self._uploaded)) as staging:
+            job = self._follow(job_id, on_event)
+            report = self._collect(job, None if output is None else staging)
+        return _passed(job, report)
 
     def cancel(self, job_id: str) -> Job:
         return self._server.call(Job, "POST", f"{_path(job_id)}/cancel")
@@ -186,6 +180,22 @@ class Client:
             Link, "POST", f"{_path(job_id)}/artifacts/{segment(name)}/link", params=query
         )
 
+    def _follow(self, job_id: str, on_event: Callable[[Event], None] | None) -> Job:
+        if on_event:
+            for event in self.events(job_id):
+                on_event(event)
+        return self.wait(job_id)
+
+    def _collect(self, job: Job, folder: Path | None) -> Report:
+        """Raises the error of a job that ended without a report."""
+        if job.state == "cancelled":
+            raise JobCancelledError(f"Job {job.id} was cancelled.")
+        if job.error is not None and job.summary is None:
+            raise error_from(job.error.code, job.error.detail)
+        if folder is not None:
+            self.download(job.id, folder)
+        return self.report(job.id)
+
     def _submit(self, request: JobRequest, key: str) -> Job:
         body = request.model_dump(mode="json", exclude_unset=True)
         return self._server.call(Job, "POST", "/v1/jobs", json=body, headers={"Idempotency-Key": key})
@@ -201,6 +211,15 @@ class Client:
         finally:
             self._server.retry_seconds = usual
         return f"Job {job.id} has ended: {job.state}."
+
+
+def _passed(job: Job, report: Report) -> Report:
+    if job.error is None:
+        return report
+    error = error_from(job.error.code, job.error.detail)
+    if isinstance(error, ReportedError):
+        error.report = report
+    raise error
 
 
 def _path(job_id: str) -> str:
@@ -226,17 +245,3 @@ def _make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"The folder {folder} cannot be made: {error.strerror}. Choose another.") from None
-
-
-def _make_way(folder: Path, artifacts: Iterable[Artifact], given: Iterable[StrPath | None]) -> None:
-    """A new bundle displaces an earlier job's artifacts, which the new report would seem to describe."""
-    fresh = {artifact.name for artifact in artifacts}
-    sources = {Path(path).resolve() for path in given if path is not None}
-    present = {path.name: path for path in folder.iterdir()}
-    kept = {name for name, path in present.items() if path.resolve() in sources}
-    if clashes := kept & fresh:
-        raise InputError(f"The artifact {min(clashes)} would replace the job's input. Choose another folder.")
-    if "bundle.zip" in fresh:
-        for name in filter(is_artifact_name, present.keys() - fresh - kept):
-            with contextlib.suppress(OSError):
-                present[name].unlink()

@@ -20,6 +20,7 @@ from seamline.partition.planner import Planner
 from seamline.partition.selector import Refusal
 from seamline.pipeline.job import Job
 from seamline.pipeline.study import Study
+from seamline.report.wording import printable
 
 # An expanded operator may hold another composite one.
 _REWRITE_ROUNDS = 3
@@ -215,6 +216,7 @@ def _obstacles(plan: Plan) -> str:
     for node, refusal in plan.refusals.items():
         by_cause.setdefault((node.op_type, refusal.reason, refusal.detail), []).append(uploaded_name(node))
     lines = [
-        f"{op} ({', '.join(names)}): {reason}: {detail}" for (op, reason, detail), names in by_cause.items()
+        printable(f"{op} ({', '.join(names)}): {reason}: {detail}")
+        for (op, reason, detail), names in by_cause.items()
     ]
     return f"require_full is set, and {len(plan.refusals)} of the nodes would fall back.\n" + "\n".join(lines)

@@ -30,7 +30,16 @@ def status(report: Report) -> tuple[str, Tone]:
     tone: Tone = "good" if report.summary.engines and report.summary.worth_compiling else "warn"
     if report.provisional:
         return "Provisional plan", tone
+    if report.verification.outcome != "passed":
+        tone = "warn"
     return ("Compiled" if report.summary.engines else "Nothing compiled"), tone
+
+
+def verification_sentence(report: Report) -> str:
+    """What the verdict rests on. The verification's `limitations` follow it in every rendering."""
+    verification = report.verification
+    outcome = "not run" if report.provisional else verification.outcome
+    return f"Verification: {outcome}. {verification.detail}".strip()
 
 
 def next_steps(report: Report) -> list[str]:

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from seamline.report import wording
 from seamline.report.causes import causes
 from seamline.report.diagram import lay_out
-from seamline.report.headline import OUTCOME_TONES, facts, next_steps, status
+from seamline.report.headline import OUTCOME_TONES, facts, next_steps, status, verification_sentence
 from seamline.schema.manifest import REMAINDER, Partition
 from seamline.schema.options import Options
 from seamline.schema.progress import Stage
@@ -35,6 +35,7 @@ def render_html(report: Report) -> str:
         .render(
             report=report,
             status=status(report),
+            verified=verification_sentence(report),
             steps=next_steps(report),
             facts=facts(report),
             causes=causes(report),

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Sequence
 
 from seamline.report import wording
 from seamline.report.causes import causes
-from seamline.report.headline import facts, next_steps, status
-from seamline.schema.report import Report
+from seamline.report.headline import facts, next_steps, status, verification_sentence
+from seamline.schema.report import Failure, Report
 
 _ROWS = 12
+_LONGEST_CELL = 600
+_LONGEST_REASON = 4000
 _MARKS = {"good": "✅", "warn": "⚠️", "bad": "❌"}
 _SYNTAX = re.compile(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])|^[-+=#]")
 # Forges link mentions, issue numbers, emoji and addresses whatever is escaped; a word joiner stops that.
@@ -18,15 +20,16 @@ _LINK_STARTS = re.compile(r"[@#!]|:(?=[\w/])|\bwww(?=\.)", re.IGNORECASE)
 
 
 def render_markdown(report: Report) -> str:
-    label, tone = status(report)
-    name = f": {_text(report.model_name)}" if report.model_name else ""
-    blocks = [f"### {_MARKS[tone]} {label}{name}"]
-    if report.failure and report.failure.code != "gate_failed":
+    blocks = [_heading(*status(report), report.model_name)]
+    if report.failure and report.failure.code not in ("gate_failed", "verification_failed"):
         blocks.append(_text(report.failure.detail))
     blocks.append(_text(report.summary.verdict))
     shown = facts(report)
     values = [f"{fact.value} ({fact.note})" if fact.note else fact.value for fact in shown]
     blocks.append(_table([fact.label for fact in shown], [values]))
+    blocks.append(_text(verification_sentence(report), _LONGEST_REASON))
+    limitations = report.verification.limitations
+    blocks.append("\n".join(f"- {_MARKS['warn']} {_text(each, _LONGEST_REASON)}" for each in limitations))
     if report.gates:
         gates = sorted(report.gates, key=lambda gate: gate.passed)
         rows = [(gate.gate, "✅ passed" if gate.passed else "❌ failed", gate.detail) for gate in gates]
@@ -42,8 +45,18 @@ def render_markdown(report: Report) -> str:
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 
-def _text(text: str) -> str:
-    unlinked = _LINK_STARTS.sub("\\g<0>\u2060", wording.clip(wording.printable(text.strip()), 600))
+def render_markdown_failure(model_name: str, failure: Failure) -> str:
+    """For a job that has no report."""
+    reason = _text(f"{failure.code}: {failure.detail}", _LONGEST_REASON)
+    return f"{_heading('Failed', 'bad', model_name)}\n\n{reason}\n"
+
+
+def _heading(label: str, tone: str, model_name: str) -> str:
+    return f"### {_MARKS[tone]} {label}" + (f": {_text(model_name)}" if model_name else "")
+
+
+def _text(text: str, longest: int = _LONGEST_CELL) -> str:
+    unlinked = _LINK_STARTS.sub("\\g<0>\u2060", wording.clip(wording.printable(text.strip()), longest))
     return re.sub(r"^(\d+)([.)])(?!\S)", r"\1\\\2", _SYNTAX.sub(r"\\\g<0>", unlinked))
 
 

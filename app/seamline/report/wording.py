@@ -2,16 +2,39 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 
 # Control characters drive terminals and are illegal in XML; direction marks reorder the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# GitHub, Azure and TeamCity obey ##[, ##vso[ and ##teamcity[ anywhere in a line of a log, and GitHub obeys
+# a line that begins with ::. Readers of junit.xml fetch the file that [[ATTACHMENT| names.
+_MARKER = r"(?<=#)#(?=\w*\[)|(?<=\[)\[(?=ATTACHMENT\|)"
+_COMMAND = re.compile(rf"{_MARKER}|^\s*:(?=:)")
+_NOT_PLAIN_JSON = re.compile(rf"{_MARKER}|[^\n -~]")
 
 
 def printable(text: str) -> str:
-    """The text on one line, with each character that is not text written as an escape."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    """The text on one line, with an escape for each character that a terminal or a CI system would obey."""
+    return without_commands(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text))
+
+
+def without_commands(line: str) -> str:
+    return _COMMAND.sub(lambda match: f"{match[0][:-1]}\\x{ord(match[0][-1]):02x}", line)
+
+
+def printable_lines(text: str) -> str:
+    """Each further line is marked, so that none can pass for a message of its own."""
+    return "\n| ".join(map(printable, text.rstrip("\n").split("\n")))
+
+
+def printable_json(document: str) -> str:
+    """The same values, in ASCII that nothing obeys."""
+    return _NOT_PLAIN_JSON.sub(
+        lambda match: f"\\u{ord(match[0]):04x}" if match[0].isascii() else json.dumps(match[0])[1:-1],
+        document,
+    )
 
 
 def clip(text: str, length: int) -> str:

@@ -94,9 +94,19 @@ function summary({ summary, kind, started_at, ended_at, reused_from }, verificat
       fact("Fallbacks", number(summary.fallback_nodes), `of ${count(summary.nodes, "node")}`),
       verification && fact("Verification", verification.outcome, summary.engines > 0 && executed),
       fact("Took", `${seconds.toFixed(1)} s`, reused_from && "an earlier job's result")),
+    kind === "compile" && verificationCard(verification),
     summary.advice.length > 0 && h("div", { class: "card pad advice" },
       h("h3", {}, "What to do next"), h("ul", {}, summary.advice.map((advice) => h("li", {}, advice)))),
   ];
+}
+
+function verificationCard(verification) {
+  if (!verification) return h("p", { class: "soft" }, "The report is too large to read here. Open it to see what was verified.");
+  const { outcome, detail, limitations = [] } = verification;
+  return h("div", { class: "card pad advice" },
+    h("h3", { class: { passed: "", failed: "bad" }[outcome] ?? "warn" }, `Verification: ${outcome}`),
+    h("p", {}, detail),
+    limitations.length > 0 && h("ul", {}, limitations.map((limitation) => h("li", { class: "warn" }, limitation))));
 }
 
 function files(artifacts, open) {
