@@ -8,9 +8,12 @@ from seamline.pipeline import measure
 from seamline.pipeline.measure import GpuProcess
 from seamline.pipeline.timing_cache import TimingBuilder
 from seamline.runtime.device import find_device
+from seamline.runtime.library import load_library
 from seamline.runtime.program import Program, has_engine
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.config import PipelineConfig
+from seamline.schema.device import Measurement
+from tests.backends.tensorrt.test_formats import quantised
 from tests.pipeline.harness import noise, parse
 from tests.runtime import rigs
 from tests.runtime.simulation import DEVICE
@@ -38,7 +41,8 @@ class Machine:
             onnx.save(model, self._folder / f"{number}.onnx")
             self._gpu.register(program.files[part.engine], self._folder / f"{number}.onnx", part)
         result = function(program, *arguments)
-        return result and result.model_copy(update={"speedup": self.speedup(program)})
+        timed = isinstance(result, Measurement)
+        return result.model_copy(update={"speedup": self.speedup(program)}) if timed else result
 
     def close(self):
         pass
@@ -130,6 +134,21 @@ def test_a_gpu_that_runs_nothing_condemns_no_node(pipeline, machine):
         None,
     )
     assert any("OUT_OF_MEMORY" in note for note in report.notes)
+
+
+def test_a_warning_on_the_gpu_reaches_the_report(pipeline, machine):
+    library = load_library("tensorrt-rtx")
+    machine.fault = lambda _: library.logger.log(library.trt.ILogger.WARNING, "The GPU is throttled.")
+    notes = pipeline(chain(), **KEEP).report.notes
+    assert "TensorRT warned about the engine of p0: The GPU is throttled." in notes
+
+
+def test_a_gpu_without_the_engines_format_does_not_condemn_them(pipeline, machine, monkeypatch):
+    ampere = DEVICE.model_copy(update={"capability": "sm86"})
+    monkeypatch.setattr("seamline.pipeline.proof.forge.find_device", lambda: ampere)
+    report = pipeline(quantised("float8_e4m3fn"), min_partition_size=1).report
+    assert (report.summary.engines, report.fallbacks, report.verification.engines_executed) == (1, (), False)
+    assert any("built for sm89, sm120, sm121, and this machine has" in note for note in report.notes)
 
 
 def test_engines_for_other_gpus_do_not_count_as_executed(pipeline, machine):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from pydantic import BaseModel
 
@@ -24,11 +24,19 @@ if TYPE_CHECKING:
     from seamline.graph.analysis import Analysis
     from seamline.graph.rewrite import Rule
     from seamline.graph.save import Scratch
+    from seamline.graph.shapes.symbols import Dim
     from seamline.partition.plan import Group, Plan
 
 
 class NoOptions(Strict):
     """This backend has no options."""
+
+
+class Extents(Protocol):
+    """The sizes within one profile."""
+
+    def extent(self, dim: Dim) -> tuple[int, int, int] | None:
+        """The least, usual and greatest value of a size in `analysis.dims`; None where nothing bounds it."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,10 @@ class Context:
     scratch: Scratch
     child: Child
     """A process for native code that might crash."""
+    extents: Sequence[Extents]
+    """One for each profile."""
+    warn: Callable[[Sequence[str]], None]
+    """Puts warnings into the report's notes."""
 
 
 class Backend:
@@ -96,8 +108,11 @@ class Backend:
     def after_partitioning(self, plan: Plan) -> None:
         """See the final plan."""
 
-    def compile(self, request: BuildRequest) -> None:
-        """Write `request.engine`, or raise `BuildError`. Runs in a child process, on a new instance."""
+    def compile(self, request: BuildRequest) -> Sequence[str] | None:
+        """Write `request.engine`, or raise `BuildError`. Runs in a child process, on a new instance.
+
+        It may return warnings, which become notes in the report.
+        """
         raise BuildError(f"The backend '{self.name}' makes no engines.")
 
     def toolchain(self, targets: Sequence[str], device: Device | None) -> Toolchain:

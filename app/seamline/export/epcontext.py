@@ -8,11 +8,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from seamline.backends.tensorrt.editions import OLDEST_COMPATIBLE, STANDARD
+from seamline.backends.tensorrt.editions import STANDARD
 from seamline.export.bundle import write_with_manifest
 from seamline.export.epcontext_graph import context_node, join, model_of, wraps_engine
 from seamline.export.parts import data_files, value_of
 from seamline.graph.save import save
+from seamline.runtime.compatibility import oldest_compatible
 from seamline.schema.manifest import Manifest, Partition, Toolchain
 from seamline.schema.tensor import Tensor
 
@@ -64,7 +65,8 @@ def _alone(partition: Partition, toolchain: Toolchain) -> ir.Model:
 
     inputs, outputs = [port(t) for t in partition.inputs], [port(t) for t in partition.outputs]
     node = context_node(partition, inputs, outputs)
-    capabilities = (f"{OLDEST_COMPATIBLE}+",) if toolchain.hardware_compatible else toolchain.capabilities
+    onward = f"{oldest_compatible(toolchain)}+"
+    capabilities = (onward,) if toolchain.hardware_compatible else toolchain.capabilities
     if capabilities:
         node.attributes.add(ir.AttrString("hardware_architecture", capabilities[0].removeprefix("sm")))
     return model_of(ir.Graph(inputs, outputs, nodes=[node], name=partition.id), [])

@@ -100,12 +100,13 @@ class LocalBuilder:
     def _build(self, child: Child, request: BuildRequest, cancel: threading.Event | None) -> BuildResult:
         start = time.monotonic()
         try:
-            child.call(_compile, request, self._config, seconds=self._config.build_seconds, cancel=cancel)
+            seconds = self._config.build_seconds
+            warnings = child.call(_compile, request, self._config, seconds=seconds, cancel=cancel)
         except tuple(_FAULTS) as error:
             return BuildResult(
                 fault=_FAULTS[type(error)], error=error.detail, seconds=time.monotonic() - start
             )
-        return BuildResult(seconds=time.monotonic() - start)
+        return BuildResult(seconds=time.monotonic() - start, warnings=tuple(warnings))
 
 
 # The rest runs in the child.
@@ -116,11 +117,13 @@ def _warm(backend: str) -> None:
         registry.find(backend).warm()
 
 
-def _compile(request: BuildRequest, config: PipelineConfig) -> None:
+def _compile(request: BuildRequest, config: PipelineConfig) -> list[str]:
     options = registry.parse_options(request.backend, request.backend_options)
     try:
-        registry.find(request.backend)(options, config).compile(request)
+        warnings = registry.find(request.backend)(options, config).compile(request)
     finally:
         release_freed()
     if not request.engine.is_file():
         raise BuildError(f"The backend '{request.backend}' wrote no engine.")
+    # A plugin may end on a call whose result, such as a count of bytes, is no list of warnings.
+    return list(map(str, warnings)) if isinstance(warnings, list | tuple) else []

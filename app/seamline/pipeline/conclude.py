@@ -27,6 +27,8 @@ def conclude(
     layout, parts, job = healed.layout, healed.parts, first.job
     for backend in job.backends.values():
         backend.after_partitioning(layout.plan)
+    for part in parts:
+        job.journal.warn(part.warnings)
     measured = measured or Measured()
     account = account_for(layout, parts)
     timed = (

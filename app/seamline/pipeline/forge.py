@@ -96,12 +96,13 @@ class Forge:
             for (part, target), key in reversed(keys.items())
             if self._results[key].fault
         }
-        self._store([key for key in keys.values() if not self._results[key].fault])
+        self._store({key: self._results[key] for key in keys.values()})
         done = [
             dataclasses.replace(
                 part,
                 engines={target: self._engine(keys[part, target]) for target in self.targets},
                 reused=all(keys[part, target] in self._reused for target in self.targets),
+                warnings=tuple(w for t in self.targets for w in self._results[keys[part, t]].warnings),
             )
             if part.needs_engine and part not in failures
             else part
@@ -143,8 +144,8 @@ class Forge:
         for wanted, key in keys.items():
             if key in self._results or key in self._early:
                 continue
-            if self.cache is not None and self.cache.get(key, self._engine(key)):
-                self._results[key] = BuildResult()
+            if result := self._cached(key):
+                self._results[key] = result
                 self._reused.add(key)
             else:
                 missing[key] = wanted
@@ -172,17 +173,33 @@ class Forge:
 
     def _make(self, requests: Mapping[str, BuildRequest]) -> dict[str, BuildResult]:
         results = dict(zip(requests, self._shared.build(list(requests.values())), strict=True))
-        self._store([key for key, result in results.items() if not result.fault])
+        self._store(results)
         return results
 
-    def _store(self, keys: Sequence[str]) -> None:
+    def _cached(self, key: str) -> BuildResult | None:
+        """An engine counts only with the result of its build, which holds the warnings."""
+        result, engine = self._result_file(key), self._engine(key)
+        if self.cache is None or not (self.cache.get(result.stem, result) and self.cache.get(key, engine)):
+            return None
+        return BuildResult.model_validate_json(result.read_bytes())
+
+    def _store(self, results: Mapping[str, BuildResult]) -> None:
         def put(cache: Cache, key: str) -> None:
             self._job.digests.of(self._engine(key))
             cache.put(key, self._engine(key))
+            result = self._result_file(key)
+            result.unlink(missing_ok=True)
+            result.write_text(results[key].model_dump_json(include={"warnings"}), encoding="utf-8")
+            cache.put(result.stem, result)
 
-        for key in keys:
-            if self.cache is not None and key not in self._reused and key not in self._stored:
+        for key, result in results.items():
+            is_new = not result.fault and key not in self._reused and key not in self._stored
+            if self.cache is not None and is_new:
                 self._stored[key] = in_background(put, self.cache, key)
+
+    def _result_file(self, key: str) -> Path:
+        """Its stem is its own key."""
+        return self._folder / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
 
     def _engine(self, key: str) -> Path:
         return self._folder / f"{key}.engine"

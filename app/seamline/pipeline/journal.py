@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from seamline.schema.progress import Progress, Stage
 
@@ -19,6 +19,8 @@ _STARTS: dict[Stage, float] = {
     "measure": 0.9,
     "package": 0.94,
 }
+_MOST_WARNINGS = 50
+_WARNING_LENGTH = 1000
 
 
 class Journal:
@@ -41,6 +43,13 @@ class Journal:
 
     def note(self, *notes: str) -> None:
         self._notes.update(dict.fromkeys(notes))
+
+    def warn(self, warnings: Sequence[str]) -> None:
+        """Note what a backend said of one partition. It may have said something of every node."""
+        distinct = list(dict.fromkeys(warning[:_WARNING_LENGTH] for warning in warnings))
+        self.note(*distinct[:_MOST_WARNINGS])
+        if len(distinct) > _MOST_WARNINGS:
+            self.note(f"A partition had {len(distinct) - _MOST_WARNINGS:,} more warnings.")
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, TypeVar
 
 from seamline.errors import BackendUnavailableError, ChildError, ExecutionError, OutOfProfileError
 from seamline.isolation import Child
 from seamline.runtime.device import find_device
+from seamline.runtime.engine import logger
 from seamline.runtime.feeds import conform, numpy_dtype, read_arrays, write_arrays
 from seamline.runtime.program import Program
 from seamline.runtime.session import Session
@@ -34,6 +37,8 @@ class GpuProcess:
         self._child = Child("The GPU's process", config.memory_bytes)
         self._seconds = config.build_seconds
         self._workspace = workspace
+        self.warnings: list[str] = []
+        """What TensorRT has logged while it executed engines."""
 
     def close(self) -> None:
         self._child.close()
@@ -43,7 +48,7 @@ class GpuProcess:
         feeds = [_needed(program, case) for case in cases]
         with tempfile.TemporaryDirectory(dir=self._workspace) as folder:
             paths = [Path(folder) / f"{number}.npz" for number in range(len(cases))]
-            self._call(_execute, program, feeds, paths)
+            self.warnings += self._call(_execute, program, feeds, paths)
             return [
                 conform(_tensors(program), read_arrays(path)) if path.exists() else None for path in paths
             ]
@@ -78,13 +83,17 @@ def _tensors(program: Program) -> list[Tensor]:
 # The rest runs in the child.
 
 
-def _execute(program: Program, cases: Sequence[Feeds], paths: Sequence[Path]) -> None:
+def _execute(program: Program, cases: Sequence[Feeds], paths: Sequence[Path]) -> list[str]:
     _device()
-    with Session(program, on_gpu=True, strict=True) as session:
+    with contextlib.ExitStack() as stack:
+        logger.addHandler(log := BufferingHandler(sys.maxsize))
+        stack.callback(logger.removeHandler, log)
+        session = stack.enter_context(Session(program, on_gpu=True, strict=True))
         for feeds, path in zip(cases, paths, strict=True):
             with contextlib.suppress(OutOfProfileError):
                 outputs = session.run(feeds)
                 write_arrays(path, {tensor.name: outputs[tensor.name] for tensor in _tensors(program)})
+    return [record.getMessage() for record in log.buffer]
 
 
 def _measure(program: Program, baseline: Program, feeds: Feeds, seconds: float) -> Measurement:

@@ -34,6 +34,8 @@ class Part:
     engines: Mapping[str | None, Path] = field(default_factory=dict)
     """By target; None stands for the backend's default."""
     reused: bool = False
+    warnings: tuple[str, ...] = ()
+    """Of the builds of its engines."""
 
     @property
     def exact(self) -> ir.Model:

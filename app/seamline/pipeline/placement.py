@@ -109,8 +109,11 @@ def require_full(layout: Layout) -> Layout:
 def _introduce(study: Study) -> None:
     job = study.job
     for backend in job.backends.values():
-        if getattr(backend, "context", None) is None or backend.context.analysis is not study.analysis:
-            backend.context = Context(study.analysis, job.options, job.scratch, job.child)
+        known = getattr(backend, "context", None)
+        if known is None or known.analysis is not study.analysis or known.extents is not study.bounds:
+            backend.context = Context(
+                study.analysis, job.options, job.scratch, job.child, study.bounds, job.journal.warn
+            )
             backend.before_partitioning()
 
 

@@ -24,7 +24,7 @@ def check_compatible(toolchain: Toolchain, installed: str | None, device: Device
             f"{present}. Install {package}, {_OTHERWISE}."
         )
     gpus = (
-        f"{OLDEST_COMPATIBLE} and later"
+        f"{oldest_compatible(toolchain)} and later"
         if toolchain.hardware_compatible
         else ", ".join(toolchain.capabilities)
     )
@@ -34,6 +34,11 @@ def check_compatible(toolchain: Toolchain, installed: str | None, device: Device
             f"The engines were built for {gpus or 'a GPU'}, and this machine has {present}. "
             f"Use such a GPU, {_OTHERWISE}."
         )
+
+
+def oldest_compatible(toolchain: Toolchain) -> str:
+    """The oldest GPU that hardware-compatible engines load on."""
+    return toolchain.oldest_capability or OLDEST_COMPATIBLE
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -50,5 +55,5 @@ def _loads(built: tuple[int, ...], installed: tuple[int, ...], toolchain: Toolch
 
 def _serves(toolchain: Toolchain, capability: str) -> bool:
     if toolchain.hardware_compatible:
-        return capability_number(capability) >= capability_number(OLDEST_COMPATIBLE)
+        return capability_number(capability) >= capability_number(oldest_compatible(toolchain))
     return not toolchain.capabilities or capability in toolchain.capabilities

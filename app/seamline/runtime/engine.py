@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import mmap
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from seamline.errors import ExecutionError
 from seamline.runtime.feeds import numpy_dtype
-from seamline.runtime.library import DTYPES, load_library
+from seamline.runtime.library import DTYPES, errors_of, load_library
 from seamline.runtime.program import Program
 from seamline.runtime.replay import Launch, ReplayPolicy
 from seamline.runtime.tensors import Buffers, OnDevice, Tensors
 from seamline.schema.manifest import Partition
 from seamline.schema.tensor import Tensor
 
+logger = logging.getLogger("seamline.runtime.tensorrt")
+
 _PACKED = ("INT4", "FP4")
+_MESSAGES_REMEMBERED = 100
 
 
 class _Port:
@@ -42,7 +47,8 @@ class Engine:
         library = load_library(partition.executor, program.tensorrt_plugins)
         self._library, self._buffers, self._gpu, self._id = library, buffers, buffers.gpu, partition.id
         trt = library.trt
-        library.take_errors()
+        self._told: set[str] = set()
+        self._tell_log()
         self._runtime = trt.Runtime(library.logger)
         if program.version_compatible:
             self._runtime.engine_host_code_allowed = True
@@ -77,11 +83,13 @@ class Engine:
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._sizes: dict[str, int] = {}
         self._allocated: set[str] = set()
+        self._tell_log()
 
     def close(self) -> None:
         self._forget_graph()
         # In this order: each must outlive what was made from it.
         self._context = self._config = self._engine = self._runtime = None
+        self._tell_log()
 
     def run(self, tensors: Tensors, profile: int) -> None:
         inputs = (profile, [self._place(port, tensors) for port in self._inputs])
@@ -100,6 +108,7 @@ class Engine:
             self._gpu.wait()
         for port in self._outputs:
             self._collect(port, outputs, tensors)
+        self._tell_log()
 
     def _place(self, port: _Port, tensors: Tensors) -> tuple[int, tuple[int, ...], bytes]:
         if port.host is None:
@@ -152,9 +161,9 @@ class Engine:
         if launch is Launch.CAPTURE:
             self._graph = self._gpu.capture(self._enqueue)
             if self._graph is None:
-                # Loops and conditions wait for the GPU, which a capture forbids.
+                # Loops and conditions wait for the GPU, which a capture forbids. Its errors are expected.
                 self._policy.disable()
-                self._library.take_errors()
+                self._take_errors()
         if self._graph is not None:
             self._gpu.replay(self._graph)
         else:
@@ -189,7 +198,25 @@ class Engine:
             raise self._failure(otherwise)
 
     def _failure(self, what: str) -> ExecutionError:
-        return ExecutionError(f"The engine of {self._id} {what}. {self._library.take_errors()}".strip())
+        return ExecutionError(f"The engine of {self._id} {what}. {self._take_errors()}".strip())
+
+    def _take_errors(self) -> str:
+        logged = self._library.take_log()
+        self._tell(each.text for each in logged if not each.is_error)
+        return errors_of(logged)
+
+    def _tell_log(self) -> None:
+        if logged := self._library.take_log():
+            self._tell(each.text for each in logged)
+
+    def _tell(self, messages: Iterable[str]) -> None:
+        """TensorRT may say the same on every call, and the log gets it once."""
+        if len(self._told) > _MESSAGES_REMEMBERED:
+            self._told.clear()
+        for message in messages:
+            if message not in self._told:
+                self._told.add(message)
+                logger.warning("TensorRT warned about the engine of %s: %s", self._id, message)
 
 
 def _allocator(trt: Any, buffers: Buffers) -> Any:

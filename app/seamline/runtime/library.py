@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import collections
 import ctypes
 import functools
 import importlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from seamline.backends.tensorrt.editions import EDITIONS
+from seamline.backends.tensorrt.messages import is_harmless, tidy
 from seamline.errors import BackendUnavailableError
 
 # TensorRT's types under the names that manifests use.
@@ -31,14 +31,19 @@ DTYPES = {
 }
 
 _ERRORS_KEPT = 20
-# TensorRT-RTX looks for a driver that it does not need.
-_NO_DRIVER = re.compile(r"(?:\S+: )?(?:Error Code \d+: Cuda Runtime [( ]*)?cudaError 35:[^)]*\)*")
-_SOURCE_PLACES = re.compile(r" ?\bIn \S+ at \S+\.(?:cpp|h|hpp):\d+|\[\w+\.(?:cpp|h|hpp)::[^\]]*::\d+\] ?")
+_PARSING = re.compile(r"Parsing node: (.*) \[\w+\]$", re.DOTALL)
 
 
-def tidy(message: str) -> str:
-    """A message from TensorRT on one line, without its own source places and its search for a driver."""
-    return " ".join(_NO_DRIVER.sub("", _SOURCE_PLACES.sub("", message)).split())
+class Logged(NamedTuple):
+    text: str
+    is_error: bool
+    node: str
+    """The last one that the parser began, or empty."""
+
+
+def errors_of(logged: Iterable[Logged]) -> str:
+    """The last errors, each once, for the message of a call that failed."""
+    return " ".join(list(dict.fromkeys(each.text for each in logged if each.is_error))[-_ERRORS_KEPT:])
 
 
 class Library:
@@ -52,23 +57,30 @@ class Library:
             raise BackendUnavailableError(
                 f"The backend '{backend}' cannot load its library ({error}). Run `pip install {backend}`."
             ) from None
-        errors: collections.deque[str] = collections.deque(maxlen=_ERRORS_KEPT)
-        base, threshold = self.trt.ILogger, int(self.trt.ILogger.ERROR)
+        self._logged: list[Logged] = []
+        self._node = ""
+        self._error, self._warning = int(self.trt.ILogger.ERROR), int(self.trt.ILogger.WARNING)
+        hear = self._hear
 
-        class Logger(base):  # type: ignore[misc, valid-type]
+        class Logger(self.trt.ILogger):  # type: ignore[misc, name-defined]
             def log(self, severity: Any, message: str) -> None:
-                if int(severity) <= threshold and (text := tidy(message)):
-                    errors.append(text)
+                hear(int(severity), message)
 
         self.logger: Any = Logger()
-        self._errors = errors
         self._plugins: set[Path] = set()
         self.trt.init_libnvinfer_plugins(self.logger, "")
 
-    def take_errors(self) -> str:
-        """What TensorRT has logged since the last call."""
-        messages = dict.fromkeys(self._errors.popleft() for _ in range(len(self._errors)))
-        return " ".join(messages)
+    def take_log(self) -> list[Logged]:
+        """The errors and warnings since the last call, without the warnings that are known to be harmless."""
+        logged, self._logged, self._node = self._logged, [], ""
+        return logged
+
+    def _hear(self, severity: int, message: str) -> None:
+        if severity > self._warning:
+            if parsing := _PARSING.search(message):
+                self._node = parsing[1]
+        elif (text := tidy(message)) and (severity <= self._error or not is_harmless(text)):
+            self._logged.append(Logged(text, severity <= self._error, self._node))
 
     def load_plugins(self, paths: Sequence[Path]) -> None:
         for path in paths:
@@ -86,7 +98,8 @@ class Library:
         # Older libraries register themselves on loading; newer ones wait to be asked.
         asked = hasattr(loaded, "getCreators") or hasattr(loaded, "getPluginCreators")
         if asked and not self.trt.get_plugin_registry().load_library(str(path)):
-            raise BackendUnavailableError(f"TensorRT refused the plugin library {path}. {self.take_errors()}")
+            reason = errors_of(self.take_log())
+            raise BackendUnavailableError(f"TensorRT refused the plugin library {path}. {reason}")
 
 
 def load_library(backend: str, plugins: Sequence[Path] = ()) -> Library:

@@ -33,3 +33,4 @@ class BuildResult(Frozen):
     fault: Fault | None = None
     error: str = ""
     seconds: float = 0.0
+    warnings: tuple[str, ...] = ()

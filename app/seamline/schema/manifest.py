@@ -44,6 +44,7 @@ class Toolchain(Frozen):
     version: str | None = Field(None, description="Of the library that built the engines.")
     capabilities: tuple[str, ...] = Field((), description="The GPUs that the engines were built for.")
     hardware_compatible: bool = Field(False, description="The engines also load on newer GPUs.")
+    oldest_capability: str | None = absent("With `hardware_compatible`, where they begin. Absent: sm80.")
     version_compatible: bool = Field(False, description="They also load in later minor versions.")
     lifted_scalars: bool = Field(False, description="The engines take and give [1] in place of rank 0.")
     loads_on: str = Field(description="The same in a sentence.")

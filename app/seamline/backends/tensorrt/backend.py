@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from seamline.backends.tensorrt.support import Support
     from seamline.graph.rewrite import Rule
-    from seamline.partition.plan import Group
+    from seamline.partition.plan import Group, Plan
 
 
 class _TensorRTBackend(Backend):
@@ -28,6 +28,8 @@ class _TensorRTBackend(Backend):
     makes_engines = True
     reads_external_data = True
     takes_input_shape_values = True
+    _nodes: Sequence[ir.Node] = ()
+    """Those of its engines; until the plan is final, those that may be."""
 
     @classmethod
     def version(cls) -> str | None:
@@ -50,6 +52,7 @@ class _TensorRTBackend(Backend):
 
     def before_partitioning(self) -> None:
         self._support.survey(self.context)
+        self._nodes = [node for node in self.context.analysis.model.graph if not self.select(node)]
 
     def select(self, node: ir.Node) -> Refusal | None:
         return self._support.refusals.get(node)
@@ -57,13 +60,21 @@ class _TensorRTBackend(Backend):
     def review(self, group: Group) -> Review:
         return self._support.review(group, self.context)
 
-    def compile(self, request: BuildRequest) -> None:
+    def after_partitioning(self, plan: Plan) -> None:
+        groups = [group for group in plan.groups if group.executor == self.name]
+        self._nodes = [node for group in groups for node in group.nodes]
+        for group in groups:
+            self.context.warn(self._support.warnings(group, self.context))
+
+    def compile(self, request: BuildRequest) -> Sequence[str]:
         from seamline.backends.tensorrt.compile import compile_engine
 
-        compile_engine(request, self.config.tensorrt_plugins)
+        return compile_engine(request, self.config.tensorrt_plugins)
 
     def toolchain(self, targets: Sequence[str], device: Device | None) -> Toolchain:
-        return self.edition.toolchain(self.options, targets, device)
+        from seamline.backends.tensorrt.formats import oldest_capability
+
+        return self.edition.toolchain(self.options, targets, device, oldest_capability(self._nodes))
 
     @functools.cached_property
     def _support(self) -> Support:

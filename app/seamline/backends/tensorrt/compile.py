@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from seamline.backends.tensorrt.editions import EDITIONS, Edition
+from seamline.backends.tensorrt.messages import passes_a_limit
 from seamline.backends.tensorrt.network import Network
 from seamline.backends.tensorrt.options import BuilderOptions, StandardOptions
 from seamline.errors import BackendUnavailableError, BuildError
@@ -16,8 +17,8 @@ from seamline.schema.build import BuildRequest
 from seamline.schema.tensor import Profile
 
 
-def compile_engine(request: BuildRequest, plugins: Sequence[Path]) -> None:
-    """Write `request.engine`.
+def compile_engine(request: BuildRequest, plugins: Sequence[Path]) -> list[str]:
+    """Write `request.engine`, and return TensorRT's warnings.
 
     `BuildError` is a fault of this graph; `BackendUnavailableError` means that no graph would build here.
     """
@@ -40,10 +41,13 @@ def compile_engine(request: BuildRequest, plugins: Sequence[Path]) -> None:
 
     engine = network.builder.build_serialized_network(network.definition, config)
     if engine is None:
-        raise BuildError(network.library.take_errors() or "TensorRT's builder failed and gave no reason.")
+        raise BuildError(network.take_errors() or "TensorRT's builder failed and gave no reason.")
+    if passed := [each.text for each in network.take_warnings() if passes_a_limit(each.text)]:
+        raise BuildError(passed[0])
     _write(request.engine, engine)
     if timings is not None and request.timing_cache is not None:
         _write(request.timing_cache, config.get_timing_cache().serialize())
+    return network.warnings
 
 
 def _set_options(trt: Any, config: Any, options: BuilderOptions, tf32: bool) -> None:
@@ -92,10 +96,10 @@ def _set_profiles(network: Network, config: Any, profiles: Sequence[Mapping[str,
                 _bound(profile, tensor, bounds.get(tensor.name))
             except (ValueError, RuntimeError) as error:
                 raise BuildError(
-                    f"Input '{tensor.name}' has an invalid range: {error} {network.library.take_errors()}"
+                    f"Input '{tensor.name}' has an invalid range: {error} {network.take_errors()}"
                 ) from None
         if config.add_optimization_profile(profile) < 0:
-            raise BuildError(f"TensorRT refused a profile. {network.library.take_errors()}")
+            raise BuildError(f"TensorRT refused a profile. {network.take_errors()}")
 
 
 def _bound(profile: Any, tensor: Any, bounds: Profile | None) -> None:

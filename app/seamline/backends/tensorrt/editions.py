@@ -53,23 +53,32 @@ class Edition:
                 f"{', '.join(self.listed_targets)}, or use the backend '{STANDARD.name}' on such a GPU."
             )
 
-    def toolchain(self, options: BuilderOptions, targets: Sequence[str], device: Device | None) -> Toolchain:
-        """Where the engines of one bundle will load. `device` is the GPU that builds them, if any."""
+    def toolchain(
+        self, options: BuilderOptions, targets: Sequence[str], device: Device | None, oldest: int = 0
+    ) -> Toolchain:
+        """Where the engines of one bundle will load.
+
+        `device` is the GPU that builds them, if any, and `oldest` the first capability with their formats.
+        Named targets have them all, since other nodes fall back.
+        """
         standard = options if isinstance(options, StandardOptions) else StandardOptions()
         present = (device.capability,) if device and self.needs_gpu else ()
-        capabilities = tuple(targets) or self.portable_targets or present
+        portable = tuple(each for each in self.portable_targets if capability_number(each) >= oldest)
+        capabilities = tuple(targets) or portable or present
+        first = f"sm{max(oldest, capability_number(OLDEST_COMPATIBLE))}"
         version = self.version()
         library = f"{self.title} {version}" if version else self.title
         if standard.version_compatible:
             library += " and later releases of its major version"
         gpus = f"compute capability {', '.join(capabilities)}" if capabilities else "the GPU that builds them"
         if standard.hardware_compatible:
-            gpus = f"compute capability {OLDEST_COMPATIBLE} and later"
+            gpus = f"compute capability {first} and later"
         return Toolchain(
             backend=self.name,
             version=version,
             capabilities=capabilities,
             hardware_compatible=standard.hardware_compatible,
+            oldest_capability=first if standard.hardware_compatible else None,
             version_compatible=standard.version_compatible,
             lifted_scalars=options.lift_scalars,
             loads_on=f"The engines load in {library}, on {gpus}.",

@@ -1,28 +1,80 @@
-"""Nodes that TensorRT's parser accepts while it ignores part of them.
+"""Nodes that TensorRT's parser accepts while it ignores part of them, or takes them for something else.
 
 Their engines would be wrong, and without a GPU no check would show it.
 """
 
 from __future__ import annotations
 
+import onnx
 import onnx_ir as ir
 
+from seamline.backends.protocol import Context
 from seamline.graph.analysis import Analysis
-from seamline.graph.edges import with_nested
+from seamline.graph.edges import operator_of, with_nested
 from seamline.graph.shapes.control_flow import may_break
 from seamline.partition.selector import Refusal
 
 _NONPAD_KV_SEQLEN = 6
+_SCAN_WITHOUT_BATCH = 9
+# The parser picks a layer by the operator's name alone. In these domains a name keeps its meaning.
+_KNOWN_DOMAINS = ("", "com.microsoft", "trt")
+_WRAPPING = ("Add", "Sub", "Mul", "BitShift", "BitwiseNot", "Einsum")
 
 
-def misread(node: ir.Node, analysis: Analysis) -> Refusal | None:
+def misread(node: ir.Node, context: Context) -> Refusal | None:
     for inner in with_nested(node):
-        if not inner.domain and (ignored := _ignored(inner, analysis)):
+        if inner.domain not in _KNOWN_DOMAINS:
+            if onnx.defs.has(inner.op_type):
+                detail = f"TensorRT would take {operator_of(inner)} for ONNX's {inner.op_type}."
+                return Refusal("unsupported", detail)
+        elif change := _change_of_bytes(inner):
+            return Refusal("unsupported_type", f"TensorRT would compute {inner.op_type} {change}.")
+        elif inner.op_type == "Squeeze" and _may_keep_an_axis(inner, context):
+            detail = "This Squeeze has no axes, and TensorRT could keep an axis that is 1 when it runs."
+            return Refusal("unsupported", detail)
+        elif ignored := _ignored(inner, context.analysis):
             return Refusal("unsupported", f"TensorRT would ignore {ignored} of {inner.op_type}.")
     return None
 
 
+def _change_of_bytes(node: ir.Node) -> str | None:
+    if node.op_type == "QuantizeLinear":
+        # With neither a zero point nor a type, ONNX means uint8, and the parser does not even warn.
+        zero = node.inputs[2] if len(node.inputs) > 2 else None
+        dtype = zero.dtype if zero else node.attributes.get_int("output_dtype") or ir.DataType.UINT8
+        return "in int8, not in uint8" if dtype == ir.DataType.UINT8 else None
+    wraps = node.op_type in _WRAPPING or node.attributes.get_string("reduction") in ("add", "mul")
+    if wraps and any(value.dtype == ir.DataType.UINT8 for value in node.outputs):
+        return "in int32, where uint8 wraps around"
+    return None
+
+
+def _may_keep_an_axis(squeeze: ir.Node, context: Context) -> bool:
+    """Without axes, the parser drops those that it knows to be 1. With empty axes it drops none."""
+    analysis = context.analysis
+    data, axes = (*squeeze.inputs, None)[:2]
+    if squeeze.attributes.get_ints("axes") or (axes is not None and analysis.dims.get(axes) != (0,)):
+        return False
+    dims = analysis.dims.get(data) if data else None
+    if dims is None:
+        return True
+    # Where any size varies, the parser may not know one that is fixed.
+    if axes is None and "axes" not in squeeze.attributes and not analysis.symbols.roots:
+        return False
+    found = (extents.extent(dim) for extents in context.extents for dim in dims)
+    return any(extent is None or extent[0] <= 1 <= extent[2] for extent in found)
+
+
 def _ignored(node: ir.Node, analysis: Analysis) -> str | None:
+    padding = node.attributes.get_string("auto_pad", "")
+    if padding == "VALID" and any(node.attributes.get_ints("pads", ())):
+        return "the auto_pad"
+    if node.op_type == "ConvTranspose" and padding.startswith("SAME") and _sets_its_size(node, analysis):
+        return "the output_padding and output_shape, under the auto_pad"
+    if node.op_type in ("QuantizeLinear", "Cast", "CastLike") and not node.attributes.get_int("saturate", 1):
+        return "saturate=0" if node.outputs[0].dtype == ir.DataType.FLOAT8E4M3FN else None
+    if node.op_type == "Scan" and analysis.model.opset_imports[""] < _SCAN_WITHOUT_BATCH:
+        return "the batch axis and the directions"
     if node.op_type == "Attention":
         if any(node.attributes.get_int(f"{side}_window_size", -1) >= 0 for side in ("left", "right")):
             return "the window"
@@ -33,6 +85,19 @@ def _ignored(node: ir.Node, analysis: Analysis) -> str | None:
     if node.op_type in ("AveragePool", "LpPool", "MaxPool") and _may_drop_last_window(node, analysis):
         return "the dropping of a last window that starts in the padding, under the ceil_mode"
     return _ignored_of_loop(node, analysis) if node.op_type == "Loop" else None
+
+
+def _sets_its_size(transposed: ir.Node, analysis: Analysis) -> bool:
+    """Whether a ConvTranspose asks for anything but its input's size times its strides."""
+    attributes = transposed.attributes
+    if any(attributes.get_ints("output_padding", ())):
+        return True
+    wanted = list(attributes.get_ints("output_shape", ()))
+    dims = analysis.dims.get(transposed.inputs[0]) if transposed.inputs[0] is not None else None
+    if not wanted or dims is None:
+        return bool(wanted)
+    strides = attributes.get_ints("strides", [1] * len(dims))
+    return wanted[2 - len(dims) :] != [size * stride for size, stride in zip(dims[2:], strides, strict=False)]
 
 
 def _may_drop_last_window(pool: ir.Node, analysis: Analysis) -> bool:

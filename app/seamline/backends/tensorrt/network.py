@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from seamline.backends.tensorrt.messages import changes_meaning, tidy, without_driver_search
 from seamline.errors import BackendUnavailableError
-from seamline.runtime.library import DTYPES, Library, load_library, tidy
+from seamline.runtime.library import DTYPES, Library, Logged, errors_of, load_library
 from seamline.schema.base import Frozen
 from seamline.schema.tensor import Tensor
 
@@ -27,6 +28,7 @@ class Parsed(Frozen):
     """The parser's verdict on one file. With errors, the other fields are empty."""
 
     errors: tuple[ParseError, ...] = ()
+    warnings: tuple[str, ...] = ()
     shape_inputs: tuple[str, ...] = ()
     inputs: tuple[Tensor, ...] = ()
     outputs: tuple[Tensor, ...] = ()
@@ -37,7 +39,9 @@ class Network:
 
     def __init__(self, edition_name: str, plugins: Sequence[Path]) -> None:
         self.library = load_library(edition_name, plugins)
-        self.builder = _builder(self.library)
+        self.builder, at_start = _builder(self.library)
+        self.warnings = list(map(_sentence, at_start))
+        """What TensorRT has logged in the calls that succeeded."""
         trt = self.library.trt
         # TensorRT 10 needs the flag; later editions are always strongly typed, and may drop it.
         flag = trt.NetworkDefinitionCreationFlag.__members__.get("STRONGLY_TYPED")
@@ -45,14 +49,29 @@ class Network:
         self._parser = trt.OnnxParser(self.definition, self.library.logger)
 
     def read(self, path: Path, content: bytes | None = None) -> tuple[ParseError, ...]:
-        """Parse `path`, or `content` with its external data beside `path`."""
-        self.library.take_errors()
+        """Parse `path`, or `content` with its external data beside `path`.
+
+        A warning that the network means something else than the file is an error.
+        """
+        # What an earlier network left when it failed.
+        self.library.take_log()
         if self._parser.parse(path.read_bytes() if content is None else content, str(path)):
-            return ()
-        logged = self.library.take_errors()
+            changed = (each for each in self.take_warnings() if changes_meaning(each.text))
+            return tuple(dict.fromkeys(ParseError(node=each.node, message=each.text) for each in changed))
+        logged = self.take_errors()
         found = (self._parser.get_error(index) for index in range(self._parser.num_errors))
         errors = tuple(dict.fromkeys(_explain(error) for error in found))
         return errors or (ParseError(node="", message=logged or "TensorRT's parser gave no reason."),)
+
+    def take_warnings(self) -> list[Logged]:
+        """After a call that succeeded. They are added to `warnings`."""
+        logged = _take_log(self.library)
+        self.warnings += map(_sentence, logged)
+        return logged
+
+    def take_errors(self) -> str:
+        """After a call that failed. Its warnings come again for the graph that is built instead."""
+        return errors_of(_take_log(self.library))
 
     @property
     def inputs(self) -> list[Any]:
@@ -76,6 +95,7 @@ def _parse(network: Network, path: Path) -> Parsed:
     if errors := network.read(path):
         return Parsed(errors=errors)
     return Parsed(
+        warnings=tuple(network.warnings),
         shape_inputs=tuple(tensor.name for tensor in network.inputs if tensor.is_shape_tensor),
         inputs=tuple(map(_describe, network.inputs)),
         outputs=tuple(map(_describe, network.outputs)),
@@ -83,20 +103,32 @@ def _parse(network: Network, path: Path) -> Parsed:
 
 
 @functools.cache
-def _builder(library: Library) -> Any:
+def _builder(library: Library) -> tuple[Any, list[Logged]]:
+    """The builder of this process, and what TensorRT logged while it started."""
     try:
-        return library.trt.Builder(library.logger)
+        return library.trt.Builder(library.logger), _take_log(library)
     except TypeError:
         # This is how the bindings report a null builder.
         raise BackendUnavailableError(
-            f"TensorRT could not start; it needs a GPU and a recent driver. {library.take_errors()}"
+            f"TensorRT could not start; it needs a GPU and a recent driver. {errors_of(library.take_log())}"
         ) from None
+
+
+def _take_log(library: Library) -> list[Logged]:
+    logged = library.take_log()
+    if library.edition.needs_gpu:
+        return logged
+    return [each._replace(text=text) for each in logged if (text := without_driver_search(each.text))]
+
+
+def _sentence(logged: Logged) -> str:
+    return f"TensorRT warned: {logged.text}"
 
 
 def _explain(error: Any) -> ParseError:
     node = error.node_name() if error.node() >= 0 else ""
-    message = _ASSERTION.sub(r"\1", tidy(error.desc().removeprefix(f"Invalid Node - {node}")))
-    message = _CONDITION.sub("", message)
+    message = without_driver_search(tidy(error.desc().removeprefix(f"Invalid Node - {node}")))
+    message = _CONDITION.sub("", _ASSERTION.sub(r"\1", message))
     if error.node() >= 0 and (message in ("", "false") or message.startswith("Plugin not found")):
         message = f"TensorRT has neither a layer nor a plugin for {error.node_operator()}."
     return ParseError(node=node, message=message or error.code().name)

@@ -13,6 +13,8 @@ import onnx_ir as ir
 
 from seamline.backends.protocol import Context
 from seamline.backends.tensorrt import network
+from seamline.backends.tensorrt.formats import lacking_format
+from seamline.backends.tensorrt.limits import beyond_limits
 from seamline.backends.tensorrt.misread import misread
 from seamline.backends.tensorrt.network import Parsed, ParseError
 from seamline.errors import ChildError
@@ -41,12 +43,7 @@ class Support:
 
     def survey(self, context: Context) -> None:
         graph = context.analysis.model.graph
-        narrow = context.options.allow_narrowing
-        self.refusals = {
-            node: refusal
-            for node in graph
-            if (refusal := _judge_types(node, narrow) or misread(node, context.analysis))
-        }
+        self.refusals = {node: refusal for node in graph if (refusal := _obstacle(node, context))}
         is_plain = not self.refusals and not context.analysis.sources
         if is_plain:
             whole = region_of(list(graph), (value for value in graph.outputs if value.producer()))
@@ -72,7 +69,8 @@ class Support:
     def review(self, group: Region, context: Context) -> Review:
         parsed = self._parse_group(group, context)
         if not parsed.errors:
-            refused = _retyped(group, parsed, context.options.allow_narrowing)
+            refused = _reshaped(group, parsed, context.analysis)
+            refused |= _retyped(group, parsed, context.options.allow_narrowing)
             return Review(refused=refused, shape_inputs=frozenset(parsed.shape_inputs))
         owners = {inner.name: node for node in group.nodes for inner in with_nested(node)}
         blamed = {name_of(owners[e.node]): _unsupported(e) for e in parsed.errors if e.node in owners}
@@ -80,6 +78,9 @@ class Support:
             detail = "It computes a shape from a float that crosses a cut; engines take shapes as integers."
             return Review(refused=dict.fromkeys(floats, Refusal("unsupported_type", detail)))
         return Review(refused=blamed or self._first_to_fail(group, parsed.errors[0], context))
+
+    def warnings(self, group: Region, context: Context) -> tuple[str, ...]:
+        return self._parse_group(group, context).warnings
 
     def _parse_together(self, nodes: Sequence[ir.Node], context: Context) -> bool:
         """Whether they all parse, for the price of one file."""
@@ -138,6 +139,16 @@ class Support:
             for path in paths:
                 path.unlink()
         return results
+
+
+def _obstacle(node: ir.Node, context: Context) -> Refusal | None:
+    """What the parser cannot be trusted to refuse."""
+    return (
+        _judge_types(node, context.options.allow_narrowing)
+        or misread(node, context)
+        or beyond_limits(node, context)
+        or lacking_format(node, context.options.targets)
+    )
 
 
 def _judge_types(node: ir.Node, allow_narrowing: bool) -> Refusal | None:
@@ -241,6 +252,23 @@ def _verdict_alone(node: ir.Node, probe: Region, parsed: Parsed) -> Refusal | No
 
 def _unsupported(error: ParseError) -> Refusal:
     return Refusal("unsupported", error.message)
+
+
+def _reshaped(group: Region, parsed: Parsed, analysis: Analysis) -> dict[str, Refusal]:
+    """The nodes whose results would leave the engine in another shape than they have in ONNX."""
+    engine = {tensor.name: tensor.shape for tensor in parsed.outputs}
+    refused = {}
+    for value in group.outputs:
+        given, taken, producer = analysis.dims.get(value), engine.get(name_of(value)), value.producer()
+        if given is None or taken is None or producer is None:
+            continue
+        sizes = zip(given, taken, strict=False)
+        if len(given) != len(taken) or any(isinstance(a, int) and b not in (None, a) for a, b in sizes):
+            shapes = f"{list(taken)} in place of {list(analysis.describe(value).shape or ())}"
+            refused[name_of(producer)] = Refusal(
+                "unsupported", f"TensorRT would give '{value.name}' {shapes}."
+            )
+    return refused
 
 
 def _retyped(group: Region, parsed: Parsed, allow_narrowing: bool) -> dict[str, Refusal]:

@@ -53,6 +53,7 @@ def prove(
         result = healed
         proven = verify_on_gpu(forge, result.parts, verify(rig.job, result.parts, rig.reference))
     measured = Measured() if proven.outcome == "failed" else timings.all(result.parts)
+    rig.job.journal.warn(rig.gpu.warnings)
     return result, proven, measured
 
 

@@ -17,6 +17,7 @@ from seamline.backends.tensorrt.rewrites.narrow_types import CAST_BYTES_FIRST, R
 from seamline.backends.tensorrt.rewrites.norms import UNFUSE_NORM
 from seamline.backends.tensorrt.rewrites.sequences import UNPACK_SEQUENCE
 from seamline.backends.tensorrt.rewrites.slice_axes import SPELL_OUT_AXES
+from seamline.backends.tensorrt.rewrites.squeeze_axes import SPELL_OUT_SQUEEZE
 from seamline.graph.rewrite import Rule
 
 # Where two rules match a node, the earlier one wins.
@@ -28,6 +29,7 @@ RULES: tuple[Rule, ...] = (
     CAST_BYTES_FIRST,
     REDUCE_FLAGS,
     SPELL_OUT_AXES,
+    SPELL_OUT_SQUEEZE,
     DFT_AS_MATMUL,
     UNFUSE,
     UNFUSE_NORM,
