@@ -28,7 +28,7 @@ def test_ranges_carry_through_to_a_boundary(pipeline):
     )
     assert ends(result.profile("x")) == ((1, 4), (2, 4), (8, 4), "declared")
     assert ends(result.profile("s")) == ((2, 4), (4, 4), (16, 4), "derived")
-    assert [case.shapes["x"] for case in result.report.verification.cases] == [(2, 4), (1, 4), (8, 4)]
+    assert [case.shapes["x"] for case in result.report.verification.cases] == [(2, 4), (1, 4), (8, 4), (3, 4)]
 
 
 def test_a_size_that_falls_as_its_input_grows_is_bounded_by_its_extremes(pipeline):
@@ -126,7 +126,7 @@ def test_several_profiles_and_targets(pipeline):
     (x,) = result.report.partitions[0].inputs
     assert [profile.max for profile in x.profiles] == [(8, 4), (64, 4)]
     assert x.profile == x.profiles[0]
-    assert len(result.report.verification.cases) == 6
+    assert len(result.report.verification.cases) == 8
     first, sm86, sm89 = ((result.output / f"bundle{end}.zip").read_bytes() for end in ("", "-sm86", "-sm89"))
     assert first == sm86 != sm89
 

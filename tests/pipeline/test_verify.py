@@ -101,16 +101,10 @@ def test_generated_indices_are_in_range_and_varied(pipeline, monkeypatch):
 PAIRS = parse("m (float[N] x) => (float[M,2] y) { y = Reshape(x, pairs) }", pairs=[-1, 2])
 
 
-def test_a_generated_input_that_the_model_rejects_is_skipped_and_noted(pipeline):
-    report = pipeline(PAIRS, backend="static-shape", dims={"N": [1, 4, 8]}).report
-    assert report.verification.outcome == "passed"
-    assert [case.name for case in report.verification.cases if case.skipped] == ["min"]
-    assert "'min' was skipped" in report.notes[0]
-
-
 def test_with_no_input_left_samples_are_asked_for(pipeline):
+    found = parse("m (float[64] x) => (int64[5] y) { i = NonZero(x) y = Reshape(i, five) }", five=[5])
     with pytest.raises(SamplesNeededError, match="Send samples"):
-        pipeline(PAIRS, dims={"N": [1, 3, 7]})
+        pipeline(found)
     with pytest.raises(InvalidDatasetError, match=r"rejects the sample '0"):
         pipeline(PAIRS, samples=[{"x": noise(3)}])
 

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from seamline.errors import MemoryLimitError
 from seamline.graph.analysis import Analysis
 from seamline.graph.edges import name_of
 from seamline.graph.samples import Sample
+from seamline.isolation.memory import default_limit
 from seamline.pipeline.bounds import Bounds
 from seamline.pipeline.inputs import InputSpace, bind
+from seamline.pipeline.job import Job
+from seamline.pipeline.points import Sizes, key_of
+from seamline.report.wording import size
 
 _PASSING = frozenset(
     {"Reshape", "Cast", "Identity", "Unsqueeze", "Squeeze", "Flatten", "Transpose", "Slice", "Expand"}
@@ -21,31 +27,37 @@ _PASSING = frozenset(
 _INDEXING = frozenset({"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"})
 _WORDS = np.array(["seam", "line", "Graph node", "engine"], dtype=object)
 _UNSAID_SIZE = 2
+_UNIFORM = ("ones", "zeros")
+_STYLES = ("samples", "wide", "positive", "unmasked", *_UNIFORM)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    feeds: dict[str, Any]
+    is_uniform: bool
+    """Every index is the same, like a text of nothing but padding."""
 
 
 class Generator:
-    def __init__(self, analysis: Analysis, space: InputSpace, samples: Sequence[Sample], seed: int) -> None:
+    def __init__(self, job: Job, analysis: Analysis) -> None:
         self._analysis = analysis
-        self._space = space
-        self._samples = samples
-        self._seed = seed
-        self._lengths = _lengths(space, samples)
+        self._space = job.space
+        self._samples = job.samples
+        self._seed = job.options.seed
+        self._memory_bytes = job.task.config.memory_bytes or default_limit()
+        self._lengths = _lengths(job.space, job.samples)
 
-    def attempts(self, bounds: Bounds, sizes: Mapping[str, int], end: str) -> Iterator[dict[str, Any]]:
-        """Inputs for one corner of a profile, from the most telling to the most likely to be accepted."""
+    def attempts(self, bounds: Bounds, sizes: Sizes) -> Iterator[Attempt]:
+        """Inputs of these sizes, from the most telling to the most likely to be accepted."""
         inputs = self._analysis.model.graph.inputs
-        for style in ("samples", "wide", "positive", "ones", "zeros")[not self._samples :]:
-            random = np.random.default_rng([self._seed, *sizes.values()])
-            yield {name_of(value): self._input(value, bounds, sizes, end, style, random) for value in inputs}
+        indexes = any(self._index_limit(value, bounds) for value in inputs)
+        for style in _STYLES[not self._samples :]:
+            random = np.random.default_rng([self._seed, *map(abs, sizes.values())])
+            feeds = {name_of(value): self._input(value, bounds, sizes, style, random) for value in inputs}
+            yield Attempt(feeds, is_uniform=indexes and style in _UNIFORM)
 
     def _input(
-        self,
-        value: ir.Value,
-        bounds: Bounds,
-        sizes: Mapping[str, int],
-        end: str,
-        style: str,
-        random: np.random.Generator,
+        self, value: ir.Value, bounds: Bounds, sizes: Sizes, style: str, random: np.random.Generator
     ) -> Any:
         name = name_of(value)
         if name in self._space.axes:
@@ -55,9 +67,16 @@ class Generator:
                 d if isinstance(d, int) else sizes.get(d.value or "", _UNSAID_SIZE) for d in value.shape or ()
             )
         dtype = value.dtype or ir.DataType.FLOAT
-        profile = bounds.profile(value, with_values=True)
-        if profile is not None and profile.values is not None:
-            return np.array(getattr(profile.values, end), dtype.numpy()).reshape(shape)
+        # Values are drawn in 8 bytes each.
+        if (needed := 8 * math.prod(shape)) > self._memory_bytes:
+            raise MemoryLimitError(
+                f"Verifying '{name}' at the shape {list(shape)} takes {size(needed)}, and the memory "
+                f"limit is {size(self._memory_bytes)} (SEAMLINE_MEMORY_BYTES). Narrow its range."
+            )
+        if (contents := self._analysis.contents.get(value)) is not None:
+            keys = [key_of(self._analysis.symbols.roots[item]) for item in contents.flat]
+            if sizes.keys() >= set(keys):
+                return np.array([sizes[key] for key in keys], dtype.numpy()).reshape(shape)
         if name in self._lengths:
             return np.full(shape, sizes[self._lengths[name]], dtype.numpy())
         donors = [s.arrays[name] for s in self._samples if name in s.arrays and s.arrays[name].size]
@@ -92,8 +111,8 @@ def _draw(
     if dtype == ir.DataType.STRING:
         return np.asarray(random.choice(_WORDS, shape), dtype=object)
     numbers: Any
-    if style in ("ones", "zeros") and not dtype.is_floating_point():
-        numbers = np.full(shape, style == "ones")
+    if not dtype.is_floating_point() and (style in _UNIFORM or (style == "unmasked" and limit is None)):
+        numbers = np.full(shape, style != "zeros")
     elif limit is not None:
         numbers = (
             random.integers(0, min(limit, int(min(dtype.max, 2**31))), shape)
@@ -116,8 +135,8 @@ def _draw(
 
 def _stretch(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Real data at another shape: cropped or repeated along each axis."""
-    for axis, size in enumerate(shape):
-        array = np.take(array, np.arange(size), axis=axis, mode="wrap")
+    for axis, length in enumerate(shape):
+        array = np.take(array, np.arange(length), axis=axis, mode="wrap")
     return array
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from seamline.errors import InvalidDatasetError, InvalidOptionsError, MissingRan
 from seamline.graph.sample_check import described_by_input
 from seamline.schema.description import DatasetDescription
 from seamline.schema.options import Options
-from seamline.schema.ranges import DimRange, Ranges, ShapeRange, ValueRange
+from seamline.schema.ranges import MAX_EXTENT, DimRange, Ranges, ShapeRange, ValueRange
 from seamline.schema.tensor import Source, Tensor
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 # Exporters write these for "any size": two of them need not be equal.
 _PLACEHOLDERS = frozenset({"?", "*", "-1", "none", "null", "unknown"})
+_NUMBER = re.compile("[0-9]{1,10}")
 OVERRIDABLE = frozenset(
     {"bool", "float16", "bfloat16", "float32", "float64"}
     | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -144,16 +146,10 @@ def _observed(samples: Sequence[Mapping[str, int]]) -> dict[str, Span]:
     spans = {}
     for symbol in dict.fromkeys(symbol for sample in samples for symbol in sample):
         own = [sample for sample in samples if symbol in sample]
-        if not all(_adds_up(symbol, sample) for sample in own):
+        if not all(sum_at(symbol, sample) == sample[symbol] for sample in own):
             sizes = [sample[symbol] for sample in own]
             spans[symbol] = Span(min(sizes), statistics.median_high(sizes), max(sizes), "observed")
     return spans
-
-
-def _adds_up(symbol: str, sizes: Mapping[str, int]) -> bool:
-    others = {name: Span(size, size, size, "observed") for name, size in sizes.items() if name != symbol}
-    total = _sum_of(symbol, others)
-    return total is not None and total.min == sizes[symbol]
 
 
 def _declared(axes: Mapping[str, Axes], given: Ranges) -> dict[str, Span]:
@@ -214,25 +210,35 @@ def _complete(axes: Mapping[str, Axes], spans: dict[str, Span]) -> dict[str, Spa
     )
 
 
-def _sum_of(symbol: str, spans: Mapping[str, Span]) -> Span | None:
+def sum_at(symbol: str, sizes: Mapping[str, int]) -> int | None:
     """Exporters name some dimensions by a sum of products of others, like 'past + 2*length'."""
-    total = [0, 0, 0]
-    source: Source = "derived"
-    for term in symbol.split("+"):
-        product = [1, 1, 1]
-        for factor in map(str.strip, term.split("*")):
-            span = (
-                Span(int(factor), int(factor), int(factor), "derived")
-                if factor.isdecimal()
-                else spans.get(factor)
+    total = 0
+    for factors in _terms(symbol):
+        if not all((factor in sizes and factor != symbol) or _NUMBER.fullmatch(factor) for factor in factors):
+            return None
+        product = 1
+        for factor in factors:
+            product = min(
+                product * (int(factor) if _NUMBER.fullmatch(factor) else sizes[factor]), MAX_EXTENT + 1
             )
-            if span is None:
-                return None
-            if span.source == "observed":
-                source = "observed"
-            product = [a * b for a, b in zip(product, (span.min, span.opt, span.max), strict=True)]
-        total = [a + b for a, b in zip(total, product, strict=True)]
-    return Span(total[0], total[1], total[2], source)
+        total += product
+    return total if total <= MAX_EXTENT else None
+
+
+def _terms(symbol: str) -> list[list[str]]:
+    return [[factor.strip() for factor in term.split("*")] for term in symbol.split("+")]
+
+
+def _sum_of(symbol: str, spans: Mapping[str, Span]) -> Span | None:
+    used = {factor: spans[factor] for factors in _terms(symbol) for factor in factors if factor in spans}
+    low, usual, high = (
+        sum_at(symbol, {name: getattr(span, end) for name, span in used.items()})
+        for end in ("min", "opt", "max")
+    )
+    if low is None or usual is None or high is None:
+        return None
+    observed = any(span.source == "observed" for span in used.values())
+    return Span(low, usual, high, "observed" if observed else "derived")
 
 
 def _check_samples_in_range(

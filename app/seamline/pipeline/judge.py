@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from seamline.pipeline.compare import EXACT, TOLERANCES, Difference, difference, is_float
 from seamline.pipeline.job import Job
@@ -37,24 +36,22 @@ class Finding:
 
 
 class Judge:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, arithmetic: Mapping[str, Precision] | None = None) -> None:
+        """`arithmetic` says what each tensor is computed in. Without it, that is the job's precision."""
         self._options = job.options
-        graph = job.source.graph
-        types = {value.dtype for value in (*graph.inputs, *graph.initializers.values())}
-        self._precision: Precision = job.options.precision
-        if ir.DataType.BFLOAT16 in types:
-            self._precision = "bf16"
-        elif ir.DataType.FLOAT16 in types and self._precision == "fp32":
-            self._precision = "fp16"
-        self._outputs = {value.name for value in graph.outputs}
+        self._arithmetic = arithmetic
+        self._outputs = {value.name for value in job.source.graph.outputs}
 
     def tolerance(self, name: str, expected: Any) -> Tolerance:
         if name in self._options.tolerances:
             return self._options.tolerances[name]
         if not is_float(expected):
             return EXACT
-        default = TOLERANCES[self._precision]
-        if self._precision == "fp32" and getattr(expected, "itemsize", 4) < 4:
+        precision = (
+            self._options.precision if self._arithmetic is None else self._arithmetic.get(name, "fp32")
+        )
+        default = TOLERANCES[precision]
+        if precision == "fp32" and getattr(expected, "itemsize", 4) < 4:
             default = TOLERANCES["fp16" if expected.dtype == np.float16 else "bf16"]
         given = self._options.tolerance
         if given is None or name in self._outputs:

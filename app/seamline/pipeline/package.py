@@ -183,7 +183,7 @@ def _paths(part: Part) -> dict[str, str]:
 
 def _graphs(parts: Sequence[Part]) -> dict[str, ir.Model]:
     return {
-        path: part.runnable if field == "onnx" else part.given
+        path: part.bundled if field == "onnx" else part.given
         for part in parts
         for field, path in _paths(part).items()
         if field != "engine"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,9 +14,11 @@ from seamline.errors import MissingRangeError
 from seamline.graph.edges import name_of
 from seamline.graph.extract import Region, extract
 from seamline.partition.plan import Group
+from seamline.pipeline.arithmetic import arithmetic_of
 from seamline.pipeline.placement import Layout
 from seamline.pipeline.precision import Lowered
 from seamline.pipeline.study import Study
+from seamline.schema.options import Precision
 from seamline.schema.tensor import PartitionInput, Profile
 
 Profiles = tuple[dict[str, Profile], ...]
@@ -52,6 +54,30 @@ class Part:
         """What the bundle holds for ONNX Runtime."""
         return self.lowered.runnable if self.lowered else self.exact
 
+    @functools.cached_property
+    def bundled(self) -> ir.Model:
+        """`runnable`, as the bundle stores it.
+
+        ONNX Runtime fuses a constant DequantizeLinear into its only MatMul, which then rounds its other input
+        to 8 bits. A cut must not bring that about, so the scale of a shared weight becomes overridable.
+        """
+        scales = {
+            name_of(scale)
+            for node in self.group.nodes
+            if node.op_type == "DequantizeLinear" and (weight := node.inputs[0]) and (scale := node.inputs[1])
+            if weight.is_initializer() and len(weight.uses()) + len(node.outputs[0].uses()) > 2
+        }.intersection(self.runnable.graph.initializers)
+        if not scales:
+            return self.runnable
+        model = self.runnable.clone()
+        model.graph.inputs.extend(model.graph.initializers[name] for name in sorted(scales))
+        return model
+
+    def arithmetic(self, before: Mapping[str, Precision]) -> dict[str, Precision]:
+        job = self.study.job
+        lowered_to = job.options.precision if self.is_reduced else "fp32"
+        return arithmetic_of(self.group.nodes, job.source.graph, lowered_to, before)
+
     @property
     def is_reduced(self) -> bool:
         return self.lowered is not None and self.lowered.model is not self.exact
@@ -64,6 +90,13 @@ class Part:
     def profiles(self) -> Profiles:
         count = len(self.study.bounds)
         return tuple({i.name: i.all_profiles[k] for i in self.inputs if i.all_profiles} for k in range(count))
+
+
+def chained_arithmetic(parts: Sequence[Part]) -> dict[str, Precision]:
+    found: dict[str, Precision] = {}
+    for part in parts:
+        found = part.arithmetic(found)
+    return found
 
 
 def make_parts(layout: Layout) -> list[Part]:

@@ -3,52 +3,21 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import json
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import numpy as np
-
-from seamline.errors import (
-    ExecutionError,
-    InputError,
-    InvalidDatasetError,
-    InvalidOptionsError,
-    MissingRangeError,
-    SamplesNeededError,
-)
+from seamline.errors import ExecutionError, InputError, MemoryLimitError
 from seamline.graph.analysis import Analysis
 from seamline.graph.edges import name_of
-from seamline.graph.samples import Sample
 from seamline.pipeline.bounds import Bounds
-from seamline.pipeline.compare import is_finite, nudged
-from seamline.pipeline.generate import Generator
+from seamline.pipeline.cases import Cases, Outcome, Run, plain
+from seamline.pipeline.compare import nudged
+from seamline.pipeline.coverage import Gap
 from seamline.pipeline.job import Job
-from seamline.pipeline.lanes import cost_of
 from seamline.pipeline.observe import Watch
 from seamline.pipeline.sessions import Session, Tensors
 from seamline.schema.report import Case
-
-
-@dataclass(frozen=True, eq=False)
-class Run:
-    case: Case
-    feeds: Tensors
-    outputs: Tensors
-    is_usual: bool = False
-    inner: dict[str, Any] = field(default_factory=dict)
-    """The inner tensors and shapes that were asked for."""
-
-
-@dataclass
-class _Outcome:
-    session: Session | None = None
-    impossible: str | None = None
-    runs: list[Run] = field(default_factory=list)
-    skipped: list[Case] = field(default_factory=list)
 
 
 class Reference:
@@ -59,15 +28,15 @@ class Reference:
 
     def __init__(self, job: Job, analysis: Analysis, bounds: Sequence[Bounds], watch: Watch) -> None:
         self._job = job
-        self._analysis = analysis
-        self._bounds = bounds
+        self._cases = Cases(job, analysis, bounds)
         self._made = {value.name for node in job.source.graph for value in node.outputs}
         self._outputs = [name_of(value) for value in job.source.graph.outputs]
         self.watch = watch.among(self._made)
         self._lanes = job.lanes(analysis, bounds)
         self._lock, self._adding = threading.Lock(), threading.Lock()
-        self._found: _Outcome | None = None
-        self._error: InputError | None = None
+        self._session: Session | None = None
+        self._found: Outcome | None = None
+        self._error: InputError | MemoryLimitError | None = None
         self._nudged: dict[Run, Tensors | None] = {}
         self._fused: dict[Run, Tensors | None] = {}
 
@@ -78,7 +47,7 @@ class Reference:
     @property
     def likely_feeds(self) -> list[Tensors]:
         """Known before anything runs: the very `feeds` of the runs, if the model accepts them."""
-        return [*(sample.arrays for sample in self._job.samples), *(first for _, first, _ in self._corners)]
+        return self._cases.likely_feeds
 
     @property
     def runs(self) -> Sequence[Run]:
@@ -93,13 +62,17 @@ class Reference:
         return self._outcome.skipped
 
     @property
+    def gaps(self) -> Sequence[Gap]:
+        return self._outcome.gaps
+
+    @property
     def impossible(self) -> str | None:
         """Why the model cannot be run at all."""
         return self._outcome.impossible
 
     @property
     def corners_ran(self) -> bool:
-        return not self.skipped and bool(self.runs)
+        return self._outcome.ends_ran
 
     def tensors(self, names: Sequence[str]) -> list[dict[str, Any]]:
         """For each run, the inputs, the outputs, and those of `names` that the uploaded model has."""
@@ -116,7 +89,7 @@ class Reference:
         with self._adding:
             if run not in self._nudged:
                 feeds = nudged(run.feeds)
-                self._nudged[run] = None if feeds is None else _attempt(self._outcome.session, feeds)
+                self._nudged[run] = None if feeds is None else _attempt(self._session, feeds)
             return self._nudged[run]
 
     def fused(self, run: Run) -> Tensors | None:
@@ -133,116 +106,30 @@ class Reference:
                 yield outputs
 
     @functools.cached_property
-    def _corners(self) -> list[tuple[str, Tensors, Iterator[Tensors]]]:
-        """The name of each, its first inputs, and those to try next."""
-        return [(name, next(attempts), attempts) for name, attempts in self._attempts()]
-
-    @functools.cached_property
     def _optimised(self) -> Session:
         return self._job.sessions.open(self._job.source, optimised=True, lanes=self._lanes)
 
     @property
-    def _outcome(self) -> _Outcome:
+    def _outcome(self) -> Outcome:
         with self._lock:
             if self._error is not None:
                 raise self._error
             if self._found is None:
                 try:
                     self._found = self._run_all()
-                except InputError as error:
+                except (InputError, MemoryLimitError) as error:
                     self._error = error
                     raise
             return self._found
 
-    def _run_all(self) -> _Outcome:
+    def _run_all(self) -> Outcome:
         try:
-            session = self._job.sessions.open(
+            self._session = self._job.sessions.open(
                 self._job.source, also=self.watch.tensors, shapes_of=self.watch.shapes, lanes=self._lanes
             )
         except ExecutionError as error:
-            return _Outcome(impossible=f"ONNX Runtime cannot load the uploaded model: {_plain(error)}")
-        outcome = _Outcome(session)
-        tasks: list[Callable[[], Run | Case]] = [
-            *(functools.partial(self._run_sample, session, sample) for sample in self._job.samples),
-            *(
-                functools.partial(self._first_accepted, session, name, itertools.chain([first], rest))
-                for name, first, rest in self._corners
-            ),
-        ]
-        for found in self._lanes.run(tasks, list(map(cost_of, self.likely_feeds))):
-            if isinstance(found, Run):
-                outcome.runs.append(found)
-                continue
-            if self._job.options.override_inputs and "Reshape" in (found.skipped or ""):
-                raise InvalidOptionsError(
-                    f"override_inputs: the model does not take these shapes. {found.skipped}"
-                )
-            outcome.skipped.append(found)
-            self._job.journal.note(f"The generated input '{found.name}' was skipped. {found.skipped}")
-        if not outcome.runs:
-            raise self._request_for_inputs(outcome.skipped[0])
-        return outcome
-
-    def _run_sample(self, session: Session, sample: Sample) -> Run:
-        try:
-            return self._run(session, _case(sample.name, "sample", sample.arrays), sample.arrays)
-        except ExecutionError as error:
-            raise InvalidDatasetError(
-                f"The model rejects the sample '{sample.name}': {_plain(error)}"
-            ) from None
-
-    def _run(self, session: Session, case: Case, feeds: Tensors) -> Run:
-        results = session.run(feeds)
-        outputs = {name: results[name] for name in self._outputs}
-        return Run(case, feeds, outputs, case.origin == "generated" and case.name == "opt", results)
-
-    def _attempts(self) -> Iterator[tuple[str, Iterator[Tensors]]]:
-        job, roots = self._job, self._analysis.symbols.roots
-        generator = Generator(self._analysis, job.space, job.samples, job.options.seed)
-        done: set[tuple[int, ...]] = set()
-        for number, (spans, bounds) in enumerate(zip(job.space.spans, self._bounds, strict=True)):
-            values = (span for symbol, span in bounds.spans.items() if roots[symbol].kind == "input_value")
-            every = [*spans.values(), *values]
-            # With samples and no declared range, the samples are the corners.
-            if job.samples and all(span.source != "declared" for span in every):
-                continue
-            for end in ("opt", "min", "max"):
-                if (corner := tuple(getattr(span, end) for span in every)) not in done:
-                    done.add(corner)
-                    sizes = {name: getattr(span, end) for name, span in spans.items()}
-                    yield (
-                        f"{end} of profile {number}" if number else end,
-                        generator.attempts(bounds, sizes, end),
-                    )
-
-    def _first_accepted(self, session: Session, name: str, attempts: Iterator[Tensors]) -> Run | Case:
-        runs, rejected = [], []
-        for feeds in attempts:
-            try:
-                runs.append(self._run(session, _case(name, "generated", feeds), feeds))
-            except ExecutionError as error:
-                rejected.append(_case(name, "generated", feeds, f"The model rejects it: {_plain(error)}"))
-                continue
-            # NaN equals NaN, so such a run would prove little.
-            if all(map(is_finite, runs[-1].outputs.values())):
-                return runs[-1]
-        return runs[0] if runs else rejected[0]
-
-    def _request_for_inputs(self, rejected: Case) -> InputError:
-        bounds = self._bounds[0]
-        for value in self._analysis.model.graph.inputs:
-            if roots := [
-                root for root in bounds.missing(value, with_values=True) if root.kind == "input_value"
-            ]:
-                example = {"values": {value.name: {"min": [1] * len(roots), "max": [256] * len(roots)}}}
-                return MissingRangeError(
-                    f"The contents of '{value.name}' set a shape. "
-                    f"Send samples, or a range like {json.dumps(example)}."
-                )
-        return SamplesNeededError(
-            f"No generated input suits the model, so nothing can be verified. {rejected.skipped} "
-            "Send samples: an .npz file with an array for each input."
-        )
+            return Outcome(impossible=f"ONNX Runtime cannot load the uploaded model: {plain(error)}")
+        return self._cases.run(self._session, self._lanes)
 
 
 def _attempt(session: Session | None, feeds: Tensors) -> Tensors | None:
@@ -250,16 +137,3 @@ def _attempt(session: Session | None, feeds: Tensors) -> Tensors | None:
         return session.run(feeds) if session else None
     except ExecutionError:
         return None
-
-
-def _case(
-    name: str, origin: Literal["sample", "generated"], feeds: Tensors, skipped: str | None = None
-) -> Case:
-    shapes = {key: value.shape for key, value in feeds.items() if isinstance(value, np.ndarray)}
-    return Case(name=name, origin=origin, shapes=shapes, skipped=skipped)
-
-
-def _plain(error: ExecutionError) -> str:
-    """ONNX Runtime's message without its status code, and without the path of a scratch file."""
-    text = " ".join(error.detail.split(" : ", 3)[-1].split())
-    return text.split(" failed:", 1)[-1].strip()[:600] if text.startswith("Load model from") else text[:600]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -24,6 +25,13 @@ Tensors: TypeAlias = Mapping[str, Any]
 
 SHAPE_OF = "seamline.shape_of:"
 
+_QUANTISED = re.compile("QLinear|uantize|Integer")
+_NO_MEMORY = re.compile("Failed to allocate|bad.alloc|SafeIntOnOverflow|size overflow", re.IGNORECASE)
+
+
+class AllocationError(ExecutionError):
+    pass
+
 
 class Session:
     """Several threads may run it at once."""
@@ -35,10 +43,11 @@ class Session:
         *,
         optimised: bool,
         is_seeded: bool,
+        prepacks: bool,
         lanes: Lanes | None = None,
     ) -> None:
         self._path, self._libraries, self._is_seeded = path, libraries, is_seeded
-        self._optimised = optimised
+        self._optimised, self._prepacks = optimised, prepacks
         self._lanes = lanes
         self._runs = itertools.count()
         try:
@@ -49,6 +58,15 @@ class Session:
             self._session = self._open()
 
     def run(self, tensors: Tensors) -> dict[str, Any]:
+        """Raises `AllocationError` where a tensor does not fit in memory, and `ExecutionError` otherwise."""
+        try:
+            return self._run(tensors)
+        except ExecutionError as error:
+            if _NO_MEMORY.search(error.detail):
+                raise AllocationError(error.detail) from None
+            raise
+
+    def _run(self, tensors: Tensors) -> dict[str, Any]:
         session = self._open() if self._is_seeded and next(self._runs) else self._session
         if self._lanes is None or not self._lanes.is_frugal:
             return session.run(tensors)
@@ -65,7 +83,7 @@ class Session:
         options.intra_op_num_threads = self._lanes.threads if self._lanes else 0
         # Sessions here run a few times each, on shapes that differ: planning for reuse only costs.
         options.enable_mem_pattern = False
-        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry("session.disable_prepacking", str(int(not self._prepacks)))
         # Builds run beside these sessions, and need the cores that spinning threads would burn.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not self._optimised:
@@ -117,4 +135,9 @@ class Sessions:
                 proto.graph.output.add(name=name)
         if pinned or also or shapes_of:
             path.write_bytes(proto.SerializeToString())
-        return Session(path, self._libraries, optimised=optimised, is_seeded=seeded, lanes=lanes)
+        # Prepacking copies the weights, and changes the arithmetic only in quantised and fused kernels.
+        nodes = itertools.chain(model.graph.all_nodes(), *(f.all_nodes() for f in model.functions.values()))
+        prepacks = any(node.domain or _QUANTISED.search(node.op_type) for node in nodes)
+        return Session(
+            path, self._libraries, optimised=optimised, is_seeded=seeded, prepacks=prepacks, lanes=lanes
+        )

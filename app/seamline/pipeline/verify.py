@@ -19,7 +19,7 @@ from seamline.pipeline.compare import Difference, nudged
 from seamline.pipeline.job import Job
 from seamline.pipeline.judge import SEVERITY, Finding, Judge
 from seamline.pipeline.lanes import Lanes, cost_of
-from seamline.pipeline.parts import Part
+from seamline.pipeline.parts import Part, chained_arithmetic
 from seamline.pipeline.reference import Reference
 from seamline.pipeline.sessions import Session, Tensors
 from seamline.report.wording import count
@@ -42,7 +42,7 @@ def verify(
             outcome="impossible", detail=f"Nothing was checked. {reference.impossible}{ending}"
         )
     cases = (*(run.case for run in reference.runs), *reference.skipped)
-    check = _Check(job, reference, [name_of(value) for part in parts for value in part.group.outputs], lanes)
+    check = _Check(job, reference, parts, lanes)
     by_part: list[Comparison] = []
     for part in parts:
         try:
@@ -55,9 +55,14 @@ def verify(
     outcome: Outcome = max(
         (each.outcome for each in (*by_part, *outputs)), key=SEVERITY.index, default="passed"
     )
+    detail = _explain(outcome, [*by_part, *outputs], len(reference.runs))
+    if outcome == "passed" and any(gap.is_decisive for gap in reference.gaps):
+        outcome = "inconclusive"
+        detail = "Nothing differs from the uploaded model, but too little could be compared."
     return Verification(
         outcome=outcome,
-        detail=_explain(outcome, [*by_part, *outputs], len(reference.runs)) + ending,
+        detail=detail + ending,
+        limitations=tuple(gap.text for gap in reference.gaps),
         max_abs_error=check.largest_error if math.isfinite(check.largest_error) else None,
         first_divergence=next((each.partition for each in by_part if each.outcome == "failed"), None),
         cases=cases,
@@ -96,19 +101,19 @@ def _head_start(
 
 def _open_stock(part: Part, lanes: Lanes) -> Session:
     # The optimiser could undo the rounding that emulates half precision.
-    model = part.lowered.emulated if part.lowered else part.exact
+    model = part.lowered.emulated if part.lowered and part.is_reduced else part.bundled
     return part.study.job.sessions.open(model, optimised=not part.is_reduced, lanes=lanes)
 
 
 class _Check:
-    def __init__(self, job: Job, reference: Reference, boundary: Sequence[str], lanes: Lanes) -> None:
+    def __init__(self, job: Job, reference: Reference, parts: Sequence[Part], lanes: Lanes) -> None:
         self._job = job
         self._lanes = lanes
         self._costs = [cost_of(run.feeds) for run in reference.runs]
         self._reference = reference
         self._runs = reference.runs
-        self._judge = Judge(job)
-        self._truths = reference.tensors(boundary)
+        self._judge = Judge(job, chained_arithmetic(parts))
+        self._truths = reference.tensors([name_of(value) for part in parts for value in part.group.outputs])
         self._chains: list[dict[str, Any]] = [dict(run.feeds) for run in reference.runs]
         self._broken: dict[int, str] = {}
         self.largest_error = 0.0
@@ -116,6 +121,7 @@ class _Check:
     def part(self, part: Part, abandon: threading.Event, head: _HeadStart | None) -> list[Comparison]:
         """Also carries the chain on through this part."""
         truths, done = self._truths, head.results if head else {}
+        judge = Judge(self._job, part.arithmetic({}))
         stock = head.session if head else _open_stock(part, self._lanes)
         plain = functools.cache(lambda: self._job.sessions.open(part.exact, lanes=self._lanes))
         literal = functools.cache(lambda number: plain().run(truths[number]))
@@ -146,23 +152,23 @@ class _Check:
 
         def findings(name: str) -> Iterator[Finding]:
             for number, (run, truth) in enumerate(zip(self._runs, truths, strict=True)):
-                finding = self._judge.finding(name, run.case.name, results[number][name], truth[name])
+                finding = judge.finding(name, run.case.name, results[number][name], truth[name])
                 if finding.found.excess > 1 and not part.is_reduced:
                     # The optimiser rounds in its own way; what counts is the graph itself.
-                    finding = self._judge.finding(name, run.case.name, literal(number)[name], truth[name])
+                    finding = judge.finding(name, run.case.name, literal(number)[name], truth[name])
                 yield finding
 
         def noises(name: str, numbers: Sequence[int]) -> Iterator[Difference]:
             for number in numbers:
                 for variant in (shaken,) if part.is_reduced else (optimised, shaken):
                     if (other := variant(number)) is not None:
-                        yield self._judge.difference(name, other[name], literal(number)[name])
+                        yield judge.difference(name, other[name], literal(number)[name])
 
         comparisons = []
         for name in [name for name in results[0] if name in truths[0]]:
             found = list(findings(name))
             missed = self._order(found) if any(each.found.excess > 1 for each in found) else []
-            comparisons.append(self._judge.conclude(found, noises(name, missed), partition=part.id))
+            comparisons.append(judge.conclude(found, noises(name, missed), partition=part.id))
         # A tensor that a rewrite brought in has no counterpart, and is judged by what follows from it.
         for truth, outputs in zip(truths, results, strict=True):
             truth.update({name: value for name, value in outputs.items() if name not in truth})

@@ -38,6 +38,8 @@ class HostSession:
         options.log_severity_level = _FATAL_ONLY
         # Each session has its own threads, and those of the last step would spin through the next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # By default, a MatMul that is fused with its weight's DequantizeLinear rounds its input to 8 bits.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         try:
             for library in libraries:
                 options.register_custom_ops_library(str(library))

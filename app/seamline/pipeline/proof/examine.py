@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
 from seamline.errors import ExecutionError
 from seamline.graph.edges import is_random, name_of, reads
+from seamline.pipeline.arithmetic import arithmetic_of
 from seamline.pipeline.compare import EXACT, TOLERANCES, Difference, is_finite, nudged
 from seamline.pipeline.judge import Judge
-from seamline.pipeline.parts import Part
+from seamline.pipeline.parts import Part, chained_arithmetic
 from seamline.pipeline.proof.rig import Rig
 from seamline.pipeline.sessions import Tensors
-from seamline.schema.options import Tolerance
+from seamline.schema.options import Precision, Tolerance
 from seamline.schema.report import Comparison
 
 RANDOM = "It depends on random numbers that an engine draws in its own way, so it ran but was not compared."
@@ -42,6 +43,7 @@ def compare_engine(
     cases: Sequence[Tensors],
     results: Sequence[Tensors | None],
     expected: Sequence[Tensors],
+    precision: Precision,
 ) -> list[Comparison]:
     """One engine against `model`, its graph. Whether that matches the upload is for the CPU to verify."""
     plain = functools.cache(lambda: rig.job.sessions.open(model))
@@ -53,7 +55,8 @@ def compare_engine(
                 yield plain().run(feeds)
             yield optimised().run(cases[number])
 
-    return _compare(rig, results, expected, variants, _random_tensors(model))
+    arithmetic = arithmetic_of(model.graph, rig.job.source.graph, precision, {})
+    return _compare(rig, arithmetic, results, expected, variants, _random_tensors(model))
 
 
 def examine_whole(rig: Rig, parts: Sequence[Part]) -> list[Comparison]:
@@ -63,12 +66,19 @@ def examine_whole(rig: Rig, parts: Sequence[Part]) -> list[Comparison]:
     random = _random_tensors(parts[0].study.model)
     expected = [run.outputs for run in runs]
     return _compare(
-        rig, results, expected, lambda n: rig.reference.variants(runs[n]), random, parts_agree=True
+        rig,
+        chained_arithmetic(parts),
+        results,
+        expected,
+        lambda n: rig.reference.variants(runs[n]),
+        random,
+        parts_agree=True,
     )
 
 
 def _compare(
     rig: Rig,
+    arithmetic: Mapping[str, Precision],
     results: Sequence[Tensors | None],
     expected: Sequence[Tensors],
     variants: Callable[[int], Iterator[Tensors]],
@@ -76,7 +86,7 @@ def _compare(
     *,
     parts_agree: bool = False,
 ) -> list[Comparison]:
-    judge, runs = _EngineJudge(rig.job), rig.reference.runs
+    judge, runs = _EngineJudge(rig.job, arithmetic), rig.reference.runs
     ran = {number: result for number, result in enumerate(results) if result is not None}
     others = functools.cache(lambda number: list(variants(number)))
 

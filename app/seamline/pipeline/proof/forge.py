@@ -25,6 +25,7 @@ from seamline.runtime.compatibility import check_compatible
 from seamline.runtime.device import find_device
 from seamline.schema.build import BuildResult
 from seamline.schema.device import Device
+from seamline.schema.options import Precision
 from seamline.schema.report import Comparison
 
 WRONG = "The engine fails on the GPU:"
@@ -68,8 +69,9 @@ class ProvingForge(Forge):
         for part in done:
             if part.engines and part.group.executor in EDITIONS:
                 engine = part.engines[self.rig.target]
+                precision = self._job.options.precision if part.is_reduced else "fp32"
                 verdict = self._verdict(
-                    part.group.executor, part.exact, part.profiles, engine, part.study.model
+                    part.group.executor, part.exact, part.profiles, engine, part.study.model, precision
                 )
                 if verdict.error:
                     failures.append(Failure(part, self.rig.target, verdict.result))
@@ -83,7 +85,7 @@ class ProvingForge(Forge):
         if result.fault or self._suspect is None or target != self.rig.target or backend not in EDITIONS:
             return result
         engine = self._engine(self._key(backend, model, profiles, target))
-        return self._verdict(backend, model, profiles, engine, self._suspect).result
+        return self._verdict(backend, model, profiles, engine, self._suspect, "fp32").result
 
     def obstacle(self) -> str | None:
         """Why even a trivial engine does not run here. Such a machine must not condemn the model's."""
@@ -101,14 +103,26 @@ class ProvingForge(Forge):
         return None
 
     def _verdict(
-        self, backend: str, model: ir.Model, profiles: Profiles, engine: Path, whole: ir.Model
+        self,
+        backend: str,
+        model: ir.Model,
+        profiles: Profiles,
+        engine: Path,
+        whole: ir.Model,
+        precision: Precision,
     ) -> _Verdict:
         if engine not in self._verdicts:
-            self._verdicts[engine] = self._examine(backend, model, profiles, engine, whole)
+            self._verdicts[engine] = self._examine(backend, model, profiles, engine, whole, precision)
         return self._verdicts[engine]
 
     def _examine(
-        self, backend: str, model: ir.Model, profiles: Profiles, engine: Path, whole: ir.Model
+        self,
+        backend: str,
+        model: ir.Model,
+        profiles: Profiles,
+        engine: Path,
+        whole: ir.Model,
+        precision: Precision,
     ) -> _Verdict:
         try:
             cases = self.rig.feeds(model, whole)
@@ -123,7 +137,7 @@ class ProvingForge(Forge):
             results = self.rig.gpu.execute(self.rig.of_piece(backend, model, profiles, engine), cases)
         except ExecutionError as error:
             return _Verdict(error=error.detail)
-        comparisons = compare_engine(self.rig, model, cases, results, expected)
+        comparisons = compare_engine(self.rig, model, cases, results, expected, precision)
         missed = [each for each in comparisons if each.outcome == "failed"]
         return _Verdict(comparisons, describe_miss(missed[0]) if missed else "")
 

@@ -1,0 +1,47 @@
+"""The coarsest format that each tensor is computed in, which sets its tolerance."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import onnx_ir as ir
+
+from seamline.graph.edges import bodies, name_of, reads, with_nested
+from seamline.graph.lineage import origins
+from seamline.pipeline.precision.slots import MOVES
+from seamline.schema.options import Precision
+
+_FINEST_FIRST: tuple[Precision, ...] = ("fp32", "fp16", "bf16")
+_HALVES: dict[ir.DataType | None, Precision] = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
+_CASTS = ("Cast", "CastLike")
+
+
+def arithmetic_of(
+    nodes: Iterable[ir.Node], uploaded: ir.Graph, lowered_to: Precision, before: Mapping[str, Precision]
+) -> dict[str, Precision]:
+    """`before`, with what these nodes make. Storing or moving a value in half precision rounds nothing."""
+    found = dict(before)
+    sources = {name_of(node): node for node in uploaded}
+    for node in nodes:
+        formats = [lowered_to, *(each for inner in with_nested(node) for each in _rounds_to(inner))]
+        for value in reads(node):
+            if value.is_initializer():
+                # Folding did the arithmetic of the nodes that it stands for.
+                folded = (sources[name] for name in origins(value) if name in sources)
+                used = (v for n in folded if _computes(n) for v in (value, *n.inputs) if v is not None)
+                formats += [_HALVES.get(each.dtype, "fp32") for each in used]
+            elif value.dtype is None or value.dtype.is_floating_point():
+                formats.append(found.get(name_of(value), "fp32"))
+        found |= dict.fromkeys(map(name_of, node.outputs), max(formats, key=_FINEST_FIRST.index))
+    return found
+
+
+def _computes(node: ir.Node) -> bool:
+    return node.op_type not in MOVES and node.op_type not in (*_CASTS, "Constant", "ConstantOfShape", "Shape")
+
+
+def _rounds_to(node: ir.Node) -> list[Precision]:
+    halves = [_HALVES[value.dtype] for value in node.outputs if value.dtype in _HALVES]
+    if node.op_type in _CASTS and (source := node.inputs[0]) is not None:
+        return halves if source.dtype not in (node.outputs[0].dtype, ir.DataType.BOOL) else []
+    return halves if _computes(node) and not bodies(node) else []
