@@ -91,6 +91,17 @@ def test_status_2_for_a_file_that_is_no_model_or_a_job_that_does_not_exist(servi
     assert "no job 'job_0'" in seamline("jobs", "show", "job_0", "--server", service.url, status=2).stderr
 
 
+def test_a_runner_needs_only_the_packages_that_the_docs_list(service, model, compiled, tmp_path):
+    absent = ("jinja2", "pydantic_settings", "psutil", "onnxruntime", "tensorrt_rtx", "fastapi", "sqlalchemy")
+    for name in absent:
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    runner = {"PYTHONPATH": str(tmp_path), "SEAMLINE_SERVER": service.url}
+    seamline("plan", model, *FLAGS, "-o", tmp_path / "out", **runner)
+    assert (
+        "ranges and targets are the same" in seamline("diff", compiled[1], tmp_path / "out", **runner).stdout
+    )
+
+
 def test_status_3_when_nothing_listens(model, tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -73,7 +73,11 @@ def test_a_model_goes_from_upload_to_report_and_comparison_without_a_console_err
         expect(page.get_by_role("log")).to_contain_text("build")
         expect(page.get_by_text("engines built, not executed")).to_be_visible()
         (job,) = service.http.get("/v1/jobs").json()["items"]
-        verification = service.http.get(f"/v1/jobs/{job['id']}/report").json()["verification"]
+        report = service.http.get(f"/v1/jobs/{job['id']}/report").json()
+        verification = report["verification"]
+        verification["limitations"].append(f"{NAME} was not compared.")
+        page.route("**/report", lambda route: route.fulfill(json=report))
+        page.reload()
         for sentence in (verification["detail"], *verification["limitations"]):
             expect(page.locator(".advice").get_by_text(sentence)).to_be_visible()
         assert fits_a_phone(page)

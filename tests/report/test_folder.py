@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 import seamline
@@ -110,6 +111,13 @@ def test_a_model_and_samples_in_the_folder_are_kept(out, name, data, given):
     with pytest.raises(InvalidOptionsError):
         seamline.optimize(out / given, out, {"no": 1}, samples=out / "triton.zip")
     assert left(out) == VERDICTS | {name, data, "triton.zip"}
+
+
+def test_the_folder_of_the_samples_can_take_the_output_again_and_again(optimize, model, tmp_path):
+    np.savez(tmp_path / "one.npz", x=np.ones((2, 8), np.float32))
+    for _ in range(2):
+        optimize(model, tmp_path, OPTIONS | {"kind": "plan"}, samples=tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == REPORTS | {"one.npz"}
 
 
 def test_a_job_fails_rather_than_replace_its_model(optimize, model, out):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import mmap
+import sys
 import tarfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from seamline.errors import InputError, InvalidDatasetError, InvalidModelError
 from seamline.graph.reading import sniff
 from seamline.graph.reading.members import Admission, is_litter, listed
 from seamline.graph.reading.sample_files import folder_files, sample_names
-from seamline.schema.settings import PipelineSettings
+from seamline.schema.config import PipelineConfig
 
 _CHUNK = 2**20
 # How protobuf writes the key of a tensor's external data. A model without these bytes has none.
@@ -69,7 +70,10 @@ def dataset_payload(path: Path) -> Payload:
     """Of a folder, only the files that hold samples are sent."""
     if not path.is_dir():
         return _whole(path, InvalidDatasetError)
-    files = folder_files(path, Admission(PipelineSettings.read().pipeline_config(), InvalidDatasetError))
+    # The limits are the server's to apply.
+    files = folder_files(
+        path, Admission(PipelineConfig(max_archive_members=sys.maxsize), InvalidDatasetError)
+    )
     return _tar(path.resolve().name, {name: files[name] for name in sample_names(files)})
 
 

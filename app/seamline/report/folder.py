@@ -43,7 +43,7 @@ def output_folder(
     with _writing(Path(folder)):
         Path(folder).mkdir(parents=True, exist_ok=True)
         owned = _Folder.of(Path(folder).resolve(), inputs, baseline)
-        owned.reset(_UNFINISHED)
+        owned.reset(None if owned.is_read else _UNFINISHED)
     try:
         with _staging(owned.path) as staging:
             yield staging
@@ -69,6 +69,8 @@ class _Folder:
     inputs: frozenset[str]
     """The names of the files here that the job reads, its baseline aside."""
     baselines: frozenset[str]
+    is_read: bool
+    """It lies in a folder that is an input, whose reader would meet any file written here."""
 
     @classmethod
     def of(cls, path: Path, inputs: Sequence[object], baseline: StrPath | None) -> _Folder:
@@ -80,15 +82,16 @@ class _Folder:
             paths[0].name if paths and isinstance(inputs[0], str | os.PathLike) else "",
             frozenset(file.name for file in files if any(_is_part_of(file, given) for given in paths)),
             frozenset(file.name for file in files if any(_is_same(file, report) for report in reports)),
+            any(_is_same(above, given) for above in (path, *path.parents) for given in paths),
         )
 
-    def reset(self, failure: Failure) -> None:
+    def reset(self, failure: Failure | None) -> None:
         kept = self.inputs | self.baselines
         for file in _ours(self.path):
             if file.name not in kept:
                 file.unlink(missing_ok=True)
         for name, render in _VERDICTS.items():
-            if name not in kept:
+            if failure and name not in kept:
                 (self.path / name).write_bytes(render(self.model_name, failure).encode())
 
     def publish(self, staging: Path) -> None:
@@ -143,7 +146,8 @@ def _is_next_baseline(staging: Path, folder: Path) -> bool:
 @contextlib.contextmanager
 def _staging(folder: Path | None) -> Iterator[Path]:
     """Inside the folder, so that files arrive by renaming: whole, or not at all."""
-    with tempfile.TemporaryDirectory(prefix=".seamline-", dir=folder) as scratch:
+    # A reader of a folder of samples passes over names that begin so.
+    with tempfile.TemporaryDirectory(prefix="._seamline-", dir=folder) as scratch:
         (staging := Path(scratch, "output")).mkdir()
         yield staging
 
