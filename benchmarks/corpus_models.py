@@ -99,6 +99,11 @@ def torch_model(name):
         return load[name](), {"pixel_values": images}, [rows]
     if name in load:
         return load[name](), text, [tokens, tokens]
+    if name == "t5-encoder":
+        return transformers.T5EncoderModel.from_pretrained("google/flan-t5-small"), text, [tokens, tokens]
+    if name == "resnet18":
+        wrapped = transformers.AutoModelForImageClassification.from_pretrained("timm/resnet18.a1_in1k")
+        return wrapped, {"pixel_values": images}, [rows]
     whisper = transformers.AutoModel.from_pretrained("openai/whisper-tiny", use_cache=False)
     if name == "whisper-encoder":
         return whisper.encoder, {"input_features": torch.randn(2, 80, 3000)}, [rows]
@@ -185,9 +190,9 @@ CORPUS = {
 }
 
 
-def prepare(name, folder):
+def prepare(name, folder, entries=CORPUS):
     """The model's path and its samples' path, made once and then kept in `folder`."""
-    entry = CORPUS[name]
+    entry = entries[name]
     folder.mkdir(parents=True, exist_ok=True)
     model, samples = folder / f"{name}.onnx", folder / f"{name}.zip"
     if not model.exists():
@@ -202,5 +207,5 @@ def prepare(name, folder):
     return model, samples
 
 
-def chosen(patterns):
-    return [name for name in CORPUS if not patterns or any(Path(name).match(each) for each in patterns)]
+def chosen(patterns, entries=CORPUS):
+    return [name for name in entries if not patterns or any(Path(name).match(each) for each in patterns)]

@@ -144,7 +144,7 @@ def test_fp16_halves_the_weights_keeps_the_types_and_is_reported(pipeline):
     full, half = pipeline(model), pipeline(model, precision="fp16")
     assert half.report.partitions[0].engine_bytes < 0.55 * full.report.partitions[0].engine_bytes
     assert (half.report.precision.asked, half.report.precision.achieved) == ("fp16", "fp16")
-    assert half.report.verification.outcome == "passed"
+    assert {each.outcome for each in half.report.verification.outputs} == {"passed"}
     assert half.report.verification.max_abs_error > 1e-5
     half.check({"x": noise(4, 1024)}, tolerance=1e-2)
 

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
+from seamline.errors import ExecutionError
 from seamline.graph.edges import name_of
+from seamline.pipeline.compare import is_finite
 from seamline.pipeline.forge import Forge
 from seamline.pipeline.judge import Judge
+from seamline.pipeline.lanes import cost_of
 from seamline.pipeline.parts import Part
 from seamline.pipeline.precision import lower
+from seamline.pipeline.precision.evidence import NOISE_MARGIN, SAMPLE_MARGIN, Case, Evidence
+from seamline.pipeline.precision.magnitudes import magnitudes
+from seamline.pipeline.precision.probes import probes
 from seamline.pipeline.reference import Reference
-from seamline.pipeline.sessions import Tensors
+from seamline.pipeline.sessions import Session, Tensors
 from seamline.pipeline.verify import verify
+from seamline.report.wording import count
 from seamline.schema.report import Verification
 
 # Parts that each keep the tolerance may miss it together, so they are then held to a share of it.
@@ -27,11 +35,11 @@ def reduce_precision(
 ) -> tuple[list[Part], Verification]:
     """`parts` have built in FP32, which is what remains of one that cannot be reduced."""
     job = parts[0].study.job
-    truths = _boundary_tensors(parts, reference)
+    evidence = Evidence(_cases(parts, reference), magnitudes(parts[0].study.model.graph), bool(job.samples))
     label, exact = job.options.precision.upper(), functools.cache(lambda: verify(job, parts, reference))
     for share in _SHARES:
         job.journal.enter("build", f"Converting to {label}")
-        lowered = [_lower(part, truths, share, forge) if part.group.accelerated else part for part in parts]
+        lowered = [_lower(part, evidence, share, forge) if part.group.accelerated else part for part in parts]
         job.journal.enter("verify", "Verifying with half-precision rounding")
         for start in _starts(lowered):
             mixed = [*parts[:start], *lowered[start:]]
@@ -43,11 +51,27 @@ def reduce_precision(
                     job.journal.note(
                         f"FP32 is kept in {', '.join(kept)}: later partitions amplify its rounding."
                     )
-                return mixed, verification
+                return mixed, verification if job.samples else _qualified(verification, mixed)
             if exact().outcome == "failed":
                 return list(parts), exact()
     job.journal.note(f"{label} missed the tolerance end to end, so FP32 is kept.")
     return list(parts), exact()
+
+
+def _qualified(verification: Verification, parts: Sequence[Part]) -> Verification:
+    """Generated inputs cannot show that real ones stay in FP16's range."""
+    unproven = list(dict.fromkeys(name for part in parts if part.lowered for name in part.lowered.unproven))
+    if not unproven:
+        return verification
+    limitation = (
+        f"Only generated inputs show that FP16 has the range for {count(len(unproven), 'tensor')}, "
+        f"starting with '{unproven[0]}'. Real inputs may overflow it: send samples."
+    )
+    update: dict[str, object] = {"limitations": (*verification.limitations, limitation)}
+    if verification.outcome == "passed":
+        detail = f"FP16's range is not proven, and there are no samples. {verification.detail}"
+        update |= {"outcome": "inconclusive", "detail": detail}
+    return verification.model_copy(update=update)
 
 
 def _starts(lowered: Sequence[Part]) -> list[int]:
@@ -56,33 +80,52 @@ def _starts(lowered: Sequence[Part]) -> list[int]:
     return sorted({0, *reduced[1:2], *reduced[1:][-1:]})
 
 
-def _boundary_tensors(parts: Sequence[Part], reference: Reference) -> list[Tensors]:
-    """From the FP32 parts themselves, which also have the tensors that rewrites brought in."""
-    sessions = parts[0].study.job.sessions
-    truths = [dict(run.feeds) for run in reference.runs]
-    for part in parts if truths else ():
-        session = sessions.open(part.exact)
-        for tensors in truths:
-            tensors.update(session.run(tensors))
-    return list(truths)
+def _cases(parts: Sequence[Part], reference: Reference) -> list[Case]:
+    """With each part's FP32 results among their feeds, also the tensors that rewrites brought in."""
+    study, job = parts[0].study, parts[0].study.job
+    cases = [Case(run.feeds, SAMPLE_MARGIN if job.samples else NOISE_MARGIN) for run in reference.runs]
+    tried: list[Case] = []
+    if cases and not job.samples:
+        largest = max((case.feeds for case in cases), key=cost_of)
+        tried += probes(study.model.graph, reference.usual.feeds, largest, job.options.seed)
+    for part in parts if cases else ():
+        session = job.sessions.open(part.exact)
+        cases = [dataclasses.replace(case, feeds={**case.feeds, **session.run(case.feeds)}) for case in cases]
+        tried = list(_carried(tried, session))
+    return [*cases, *tried]
 
 
-def _lower(part: Part, truths: Sequence[Tensors], share: float, forge: Forge) -> Part:
+def _carried(probes: Sequence[Case], session: Session) -> Iterator[Case]:
+    """Those that the part accepts. Where FP32 gives no finite result, there is nothing to compare with."""
+    for probe in probes:
+        with contextlib.suppress(ExecutionError):
+            results = session.run(probe.feeds)
+            may_miss = probe.may_miss if all(map(is_finite, results.values())) else 1
+            yield Case({**probe.feeds, **results}, probe.margin, may_miss)
+
+
+def _lower(part: Part, evidence: Evidence, share: float, forge: Forge) -> Part:
     job = part.study.job
     judge = Judge(job)
-    cases = [{name_of(value): tensors[name_of(value)] for value in part.group.inputs} for tensors in truths]
 
-    def excess(case: int, outputs: Tensors) -> float:
+    def excess(number: int, outputs: Tensors) -> float:
+        case = evidence.cases[number]
         found = (
-            judge.difference(name, outputs[name], truths[case][name])
+            judge.difference(name, outputs[name], case.feeds[name])
             for name in map(name_of, part.group.outputs)
         )
-        return max((each.excess for each in found), default=0.0) / share
+        return (
+            max(
+                (each.excess for each in found if not case.may_miss or each.share > case.may_miss),
+                default=0.0,
+            )
+            / share
+        )
 
     def builds(model: ir.Model) -> bool:
         return forge.trial(part.group.executor, model, part.profiles, forge.targets[0]).fault is None
 
-    attempt = functools.partial(lower, part.exact, job.options.precision, cases, excess, job.sessions.open)
+    attempt = functools.partial(lower, part.exact, job.options.precision, evidence, excess, job.sessions.open)
     for check in (None, builds):
         (lowered,), failures = forge.build([dataclasses.replace(part, lowered=attempt(builds=check))])
         if not failures:

@@ -9,6 +9,7 @@ from seamline.backends.tensorrt.compile import compile_engine
 from seamline.errors import BuildError
 from seamline.graph.save import save
 from seamline.pipeline.precision import lower
+from seamline.pipeline.precision.evidence import SAMPLE_MARGIN, Case, Evidence
 from seamline.schema.build import BuildRequest
 from tests.graph.forms import parse
 from tests.graph.running import session
@@ -48,12 +49,21 @@ def interface(model):
     return [(value.name, value.type, value.shape) for value in (*model.graph.inputs, *model.graph.outputs)]
 
 
+def sampled(*cases):
+    return Evidence([Case(feeds, SAMPLE_MARGIN) for feeds in cases], {}, has_samples=bool(cases))
+
+
 def lowered(model, precision="fp16", cases=({"x": X},), tolerance=0.05, **more):
     """Also checks what must hold for every result."""
     before = ir.to_proto(model)
     expected = [Session(model).run(case) for case in cases]
     result = lower(
-        model, precision, cases, lambda at, found: error(found, expected[at]) / tolerance, Session, **more
+        model,
+        precision,
+        sampled(*cases),
+        lambda at, found: error(found, expected[at]) / tolerance,
+        Session,
+        **more,
     )
     assert ir.to_proto(model) == before
     for made in (result.model, result.runnable, result.emulated):
@@ -263,11 +273,11 @@ def test_a_tolerance_that_half_cannot_meet_gives_back_the_partition():
 
 def test_an_error_that_is_not_a_number_does_not_pass():
     model = partition(DENSE, w=W)
-    assert lower(model, "fp16", [{"x": X}], lambda *_: math.nan, Session).model is model
+    assert lower(model, "fp16", sampled({"x": X}), lambda *_: math.nan, Session).model is model
 
 
 def test_noise_that_fp32_has_too_is_not_held_against_half():
-    assert lower(partition(DENSE, w=W), "fp16", [{"x": X}], lambda *_: 5.0, Session).kept == {}
+    assert lower(partition(DENSE, w=W), "fp16", sampled({"x": X}), lambda *_: 5.0, Session).kept == {}
 
 
 @BOTH

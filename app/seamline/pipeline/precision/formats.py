@@ -6,9 +6,6 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-MARGIN = 4
-"""Real inputs go beyond the samples, so an observed value must fit this many times over."""
-
 
 @dataclass(frozen=True)
 class Format:

@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from seamline.graph.edges import name_of
 from seamline.graph.simplify.flatten import flatten
+from seamline.pipeline.precision.evidence import Case, Evidence, Feeds
 from seamline.pipeline.precision.formats import FORMATS, Format
-from seamline.pipeline.precision.observe import Feeds, OpenSession, Seen, observe
+from seamline.pipeline.precision.observe import OpenSession, Seen, observe
 from seamline.pipeline.precision.opset import upgrades
 from seamline.pipeline.precision.risks import risks
 from seamline.pipeline.precision.search import fewest_to_raise
@@ -51,12 +52,14 @@ class Lowered:
     """The nodes that compute in FP32, each with its reason."""
     reduced: frozenset[str] = frozenset()
     """The nodes that compute in half precision, whether lowered here or uploaded so."""
+    unproven: tuple[str, ...] = ()
+    """The tensors lowered to FP16 that only the cases show to be in its range."""
 
 
 def lower(
     model: ir.Model,
     precision: Precision,
-    cases: Sequence[Feeds],
+    evidence: Evidence,
     accept: Accept,
     open_session: OpenSession,
     *,
@@ -77,9 +80,10 @@ def lower(
     if (reason := _why_untouched(model, uploaded)) or not floats:
         return Lowered(model, model, model, dict.fromkeys(floats, reason), uploaded)
 
+    cases = evidence.cases
     judge = _Judge(cases, accept, open_session)
     base = next((upgraded for upgraded in upgrades(base, half) if judge.same(upgraded, base)), base)
-    kept, allowed = _triage(base, half, _observations(base, cases, open_session))
+    kept, allowed = _triage(base, half, evidence, _observations(base, cases, open_session))
     writer = Writer(base, half)
 
     def chosen(without: Collection[str]) -> dict[str, Slots]:
@@ -110,9 +114,21 @@ def lower(
         return Lowered(model, model, model, kept)
     real = writer.write(nodes, emulate=False)
     emulated = writer.write(nodes, emulate=True)
-    return Lowered(
-        real, real if half.runs_on_cpu else model, emulated, kept, frozenset(floats).intersection(nodes)
+    reduced = frozenset(floats).intersection(nodes)
+    unproven = _unproven(base.graph, nodes, half, evidence) if half.has_narrow_range else ()
+    return Lowered(real, real if half.runs_on_cpu else model, emulated, kept, reduced, unproven)
+
+
+def _unproven(
+    graph: ir.Graph, nodes: Mapping[str, Slots], half: Format, evidence: Evidence
+) -> tuple[str, ...]:
+    values = (
+        value
+        for node in graph
+        if (own := nodes.get(name_of(node)))
+        for value in (*(node.inputs[at] for at in own.inputs), *(node.outputs[at] for at in own.outputs))
     )
+    return tuple(dict.fromkeys(name_of(v) for v in values if v is not None and not evidence.proves(v, half)))
 
 
 def _is_half_already(node: ir.Node) -> bool:
@@ -129,20 +145,20 @@ def _why_untouched(model: ir.Model, in_half: frozenset[str]) -> str:
 
 
 def _observations(
-    model: ir.Model, cases: Sequence[Feeds], open_session: OpenSession
+    model: ir.Model, cases: Sequence[Case], open_session: OpenSession
 ) -> dict[str, Seen] | None:
     try:
-        return observe(model, cases, open_session) if cases else None
+        return observe(model, [case.feeds for case in cases], open_session) if cases else None
     except Exception:  # Then the rules for a partition that cannot be observed apply.
         return None
 
 
 def _triage(
-    model: ir.Model, half: Format, seen: Mapping[str, Seen] | None
+    model: ir.Model, half: Format, evidence: Evidence, seen: Mapping[str, Seen] | None
 ) -> tuple[dict[str, str], dict[str, Slots]]:
     """The nodes that must stay in FP32, and the rest."""
     opset = model.opset_imports[""]
-    reasons = risks(model.graph, half, seen)
+    reasons = risks(model.graph, half, evidence, seen)
     kept, allowed = {}, {}
     for node in filter(computes_floats, model.graph):
         name = name_of(node)
@@ -183,11 +199,11 @@ def _ranks(model: ir.Model, allowed: Mapping[str, Slots]) -> dict[str, int]:
 
 
 class _Judge:
-    def __init__(self, cases: Sequence[Feeds], accept: Accept, open_session: OpenSession) -> None:
+    def __init__(self, cases: Sequence[Case], accept: Accept, open_session: OpenSession) -> None:
         self._cases = cases
         self._accept = accept
         self._open_session = open_session
-        self._order = list(range(len(cases)))
+        self._order = [index for index, case in enumerate(cases) if case.may_miss < 1]
         self._bar = 1.0
 
     def passes(self, model: ir.Model) -> bool:
@@ -211,7 +227,7 @@ class _Judge:
         for index in list(self._order):
             try:
                 session = session or self._open_session(model)
-                outputs = session.run(self._cases[index])
+                outputs = session.run(self._cases[index].feeds)
             except Exception:  # Rounding may push an index out of range, or a kernel may lack the type.
                 return math.inf
             error = self._accept(index, outputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -13,9 +13,8 @@ from seamline.graph.edges import name_of
 from seamline.graph.simplify.constants import initializer
 from seamline.graph.simplify.flatten import flatten
 from seamline.pipeline.precision.editor import Editor
+from seamline.pipeline.precision.evidence import Feeds
 from seamline.pipeline.precision.slots import is_float
-
-Feeds = Mapping[str, np.ndarray]
 
 _WHERE_OPSET = 9
 

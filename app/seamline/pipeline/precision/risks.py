@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from seamline.graph.edges import name_of
-from seamline.pipeline.precision.formats import MARGIN, Format
+from seamline.pipeline.precision.evidence import SAMPLE_MARGIN, Evidence
+from seamline.pipeline.precision.formats import Format
 from seamline.pipeline.precision.observe import Seen
 from seamline.pipeline.precision.slots import COORDINATES, MOVES, is_float, is_weight
 
@@ -24,7 +25,8 @@ _SQUARES_INSIDE = {"ReduceL2", "ReduceSumSquare", "LpPool", "GlobalLpPool", "LRN
 _SQUARES_INSIDE |= {
     f"{kind}Normalization" for kind in ("Layer", "RMS", "Instance", "Group", "Lp", "MeanVariance")
 }
-_EXPONENTIALS_INSIDE = {"ReduceLogSumExp", "ReduceLogSum"}
+_EXPONENTIALS_INSIDE = {"ReduceLogSumExp", "ReduceLogSum", "Softplus"}
+_ACCUMULATING = _AVERAGES | _SQUARES_INSIDE | _EXPONENTIALS_INSIDE
 _GROWING = {
     "Exp",
     "Pow",
@@ -43,13 +45,18 @@ _CHUNK = 1 << 22
 _Findings = Iterator[tuple[ir.Node, str]]
 
 
-def risks(graph: ir.Graph, half: Format, seen: Mapping[str, Seen] | None) -> dict[str, str]:
+def risks(
+    graph: ir.Graph, half: Format, evidence: Evidence, seen: Mapping[str, Seen] | None
+) -> dict[str, str]:
     """By node name. `seen` is None when there was nothing to observe."""
     findings = [_sizes(graph), _constants(graph, half)]
     if seen is not None:
-        findings.append(_observed(graph, half, seen))
+        findings.append(_observed(graph, half, evidence, seen))
     if half.has_narrow_range:
-        findings.append(_growth(graph, observed=seen is not None))
+        findings += [_growth(graph, observed=seen is not None), _bounded(graph, half, evidence)]
+        if seen is None or not evidence.has_samples:
+            reason = "With no samples to observe, what it accumulates might overflow FP16."
+            findings.append((node, reason) for node in graph if node.op_type in _ACCUMULATING)
     findings += [_integers(graph), ((n, "A running sum drifts.") for n in graph if n.op_type == "CumSum")]
     found: dict[str, str] = {}
     for finding in findings:
@@ -121,18 +128,28 @@ def _peak(tensor: ir.TensorProtocol) -> float:
     return max((float(chunk.max(initial=0, where=np.isfinite(chunk))) for chunk in chunks), default=0.0)
 
 
-def _observed(graph: ir.Graph, half: Format, seen: Mapping[str, Seen]) -> _Findings:
-    limit = half.largest / MARGIN
+def _bounded(graph: ir.Graph, half: Format, evidence: Evidence) -> _Findings:
+    for node in graph:
+        for value in filter(is_float, (*node.outputs, *_floats(node))):
+            if not evidence.proves(value, half) and (peak := evidence.close_bound(value)):
+                yield node, f"'{value.name}' may reach {peak:.3g}, too near or past {half.label}'s limit."
+
+
+def _observed(graph: ir.Graph, half: Format, evidence: Evidence, seen: Mapping[str, Seen]) -> _Findings:
+    margins = np.array([case.margin for case in evidence.cases])
     for node in graph:
         for value in (*node.outputs, *_floats(node)):
             if value.name not in seen:
                 continue
-            peak = seen[name_of(value)].peaks.max()
-            if peak > limit:
+            peaks = seen[name_of(value)].peaks
+            if (peak := peaks[peaks * margins > half.largest].max(initial=0)) and not evidence.proves(
+                value, half
+            ):
                 yield node, f"'{value.name}' reaches {peak:.3g}, too near or past {half.label}'s limit."
-            elif 0 < peak < half.smallest_normal:
+            # Inputs at an extreme scale would hide how small it usually is.
+            elif 0 < (peak := peaks[margins == margins.max()].max()) < half.smallest_normal:
                 yield node, f"'{value.name}' stays within {peak:.3g}, where {half.label} loses its digits."
-        if (inside := _accumulated(node, seen)) > limit:
+        if (inside := _accumulated(node, seen)) * SAMPLE_MARGIN > half.largest:
             yield node, f"It accumulates up to {inside:.3g}, too near or past {half.label}'s limit."
 
 
@@ -164,9 +181,6 @@ def _growth(graph: ir.Graph, *, observed: bool) -> _Findings:
             reason: str | None = "It is part of a sum of squares, which overflows FP16 from values of 256."
         elif not observed and (squares or node.op_type in _GROWING):
             reason = f"With no input to observe, the result of '{node.name}' might overflow FP16."
-        elif not observed and node.op_type in _AVERAGES | _SQUARES_INSIDE | _EXPONENTIALS_INSIDE:
-            yield node, "With no input to observe, what it accumulates might overflow FP16."
-            reason = inherited if node.op_type in _KEEPS_SCALE else None
         elif inherited:
             yield node, inherited
             reason = inherited if node.op_type in _KEEPS_SCALE else None

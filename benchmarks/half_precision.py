@@ -1,0 +1,89 @@
+"""Real models in FP16 without samples, then run on real inputs in true half precision.
+
+    pip install huggingface_hub torch transformers timm scikit-image
+    python -m benchmarks.half_precision [PATTERN ...]
+
+ONNX Runtime's CPU provider computes FP16 in FP32, so the bundle's graphs run in `onnx.reference`, which does
+not. Models are fetched or exported once, into --folder. Exits with 1 if a result is not finite or misses
+FP16's tolerance, or if under 90% of the FLOPs are in FP16. T5 is exempt from that: its activations overflow.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx.reference import ReferenceEvaluator
+
+import seamline
+from benchmarks.corpus_models import chosen, prepare
+from benchmarks.half_models import MODELS
+from seamline.pipeline.compare import TOLERANCES, difference
+
+
+def real_inputs(name, folder):
+    """The model's path and its inputs, made once."""
+    model, archive = folder / f"{name}.onnx", folder / f"{name}.zip"
+    if not (model.exists() and archive.exists()):
+        prepare(name, folder, MODELS)
+    with zipfile.ZipFile(archive) as members:
+        return model, [dict(np.load(members.open(member))) for member in members.namelist()]
+
+
+def in_true_half(bundle, inputs):
+    """For each input, all that the bundle's partitions give."""
+    results = [dict(feeds) for feeds in inputs]
+    for partition in json.loads((bundle / "manifest.json").read_text())["partitions"]:
+        graph = ReferenceEvaluator(onnx.load(bundle / partition["onnx"]))
+        for tensors in results:
+            with np.errstate(all="ignore"):
+                outputs = graph.run(None, {name: tensors[name] for name in graph.input_names})
+            tensors.update(zip(graph.output_names, outputs, strict=True))
+    return results
+
+
+def measure(name, folder):
+    """The report, and the worst error as a share of the tolerance, which is infinite for a NaN."""
+    model, inputs = real_inputs(name, folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch)
+        report = seamline.optimize(model, output, {"dims": MODELS[name].dims, "precision": "fp16"})
+        with zipfile.ZipFile(output / "bundle.zip") as bundle:
+            bundle.extractall(output / "bundle")
+        results = in_true_half(output / "bundle", inputs)
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    return report, max(
+        difference(found[each.name], expected, TOLERANCES["fp16"]).excess
+        for feeds, found in zip(inputs, results, strict=True)
+        for each, expected in zip(session.get_outputs(), session.run(None, feeds), strict=True)
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("patterns", nargs="*", help=f"Among {', '.join(MODELS)}.")
+    parser.add_argument("--folder", type=Path, default=Path(".cache/corpus"))
+    arguments = parser.parse_args()
+    failed = False
+    print("| Model | FLOPs in FP16 | Engine MB | Verification | Worst error, of the tolerance |")
+    print("|---" * 5 + "|")
+    for name in chosen(arguments.patterns, MODELS):
+        report, error = measure(name, arguments.folder)
+        share = report.precision.reduced_flop_share * report.summary.flop_share
+        size = sum(partition.engine_bytes or 0 for partition in report.partitions) / 1e6
+        print(
+            f"| {name} | {share:.1%} | {size:.1f} | {report.verification.outcome} | {error:.0%} |", flush=True
+        )
+        failed |= error > 1 or (share < 0.9 and not name.startswith("t5"))
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
