@@ -79,7 +79,8 @@ async def receive_part(request: Request, path: Path, allowance: Allowance) -> Re
 
 
 def _declared_size(request: Request) -> int:
-    return int(request.headers.get("content-length", 0))
+    """The HTTP parser lets through any number of leading zeros, and `int` does not."""
+    return int(request.headers.get("content-length", "").lstrip("0") or 0)
 
 
 async def _pump(chunks: AsyncIterator[bytes], consume: Callable[[bytes], None]) -> None:

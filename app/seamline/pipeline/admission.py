@@ -63,9 +63,10 @@ def _check_tensor_names(ranges: Ranges, inputs: Mapping[str, Tensor], inspection
         if tensor.shape is None:
             continue
         sizes = [dim for dim in tensor.shape if isinstance(dim, int)]
-        if len(sizes) == len(tensor.shape) and math.prod(sizes) != len(bounds.min):
+        if len(sizes) == len(tensor.shape) and (count := math.prod(sizes)) != len(bounds.min):
+            held = count if count < 2**63 else "far more"
             raise InvalidOptionsError(
-                f"values.{name} has {len(bounds.min)} numbers, but the input holds {math.prod(sizes)}."
+                f"values.{name} has {len(bounds.min)} numbers, but the input holds {held}."
             )
 
 

@@ -141,7 +141,7 @@ class Weights:
             offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
         except ValueError:
             offset = length = -1
-        if offset < 0 or length < 0:
+        if not (0 <= offset < 2**63 and 0 <= length < 2**63):
             raise InvalidModelError(f"{owner} has a bad offset or length in its file. Save the model again.")
         _check_length(owner, tensor, length, size, "bytes")
         if name not in self._files:
