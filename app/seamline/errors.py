@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 _CHOICES_SHOWN = 40
+_CHARACTERS_SHOWN = 200
 _BY_CODE: dict[str, type[SeamlineError]] = {}
 
 
@@ -233,13 +234,18 @@ def is_disk_full(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
+def shortened(text: str) -> str:
+    """A user's text, as much of it as an error message repeats."""
+    return text if len(text) <= _CHARACTERS_SHOWN else f"{text[:_CHARACTERS_SHOWN]}..."
+
+
 def choices(given: str, valid: Iterable[str]) -> str:
     """The end of an error message about an unknown name: the nearest name and the valid ones."""
     names = list(valid)
     if not names:
         return "There are none to choose from."
-    near = difflib.get_close_matches(given, names[:5000], n=1)
-    shown = ", ".join(names[:_CHOICES_SHOWN])
+    near = difflib.get_close_matches(shortened(given), names[:5000], n=1)
+    shown = ", ".join(map(shortened, names[:_CHOICES_SHOWN]))
     more = f" and {len(names) - _CHOICES_SHOWN} more" if len(names) > _CHOICES_SHOWN else ""
     guess = f"Did you mean '{near[0]}'? " if near else ""
     return f"{guess}Valid choices: {shown}{more}."

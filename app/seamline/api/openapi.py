@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from seamline.api.bodies import MAX_LIST_ITEMS, MAX_MAP_KEYS
 from seamline.api.problems import MEDIA_TYPE
 from seamline.schema.api import Problem
 
@@ -44,7 +45,7 @@ EVENT_STREAM: Responses = {
 
 
 def complete(document: dict[str, Any]) -> None:
-    """Name the way to authenticate, and make every error a problem document."""
+    """Name the way to authenticate, state the limits on bodies, and make every error a problem document."""
     components = document["components"]
     components["securitySchemes"] = {
         "bearer": {"type": "http", "scheme": "bearer", "description": "An API key or an OIDC token."}
@@ -55,7 +56,23 @@ def complete(document: dict[str, Any]) -> None:
     content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
     for operations in document["paths"].values():
         for operation in operations.values():
+            _state_limits(
+                operation.get("requestBody", {}).get("content", {}).get("application/json"), schemas
+            )
             responses = operation["responses"]
             responses.pop("422", None)
             responses["4XX"] = {"description": "The request must change.", "content": content}
             responses["5XX"] = {"description": "The service could not answer.", "content": content}
+
+
+def _state_limits(schema: Any, schemas: dict[str, Any]) -> None:
+    if isinstance(schema, list):
+        for part in schema:
+            _state_limits(part, schemas)
+    elif isinstance(schema, dict):
+        if schema.get("type") == "array":
+            schema.setdefault("maxItems", MAX_LIST_ITEMS)
+        elif schema.get("type") == "object" and "properties" not in schema:
+            schema.setdefault("maxProperties", MAX_MAP_KEYS)
+        named = schemas[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else None
+        _state_limits([*schema.values(), named], schemas)

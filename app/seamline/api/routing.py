@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
 from anyio import to_thread
 from fastapi import APIRouter, Query
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic_core import from_json
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.responses import Response
 
+from seamline.api import bodies
 from seamline.api.access import require
 from seamline.api.service import service_of
-from seamline.errors import InputError, LimitError
 from seamline.schema.access import Role
 
 ROLE = "x-role"
@@ -51,29 +50,25 @@ class _GuardedRoute(APIRoute):
                 service.rates.admit(caller.project)
                 require(caller, role)
             if self.body_field is not None:
-                request = await _JsonRequest.read(request, service.settings.max_json_bytes)
+                body = await bodies.receive(request, service.settings.max_json_bytes)
+                request = _ValidatedRequest(request, await to_thread.run_sync(self._validate, body))
             return await handle(request)
 
         return guarded
 
+    def _validate(self, body: bytearray) -> Any:
+        """FastAPI would do this on the event loop, and answer nobody else meanwhile."""
+        assert self.body_field is not None
+        value, errors = self.body_field.validate(bodies.parse(body), loc=("body",))
+        if errors:
+            raise RequestValidationError(errors)
+        return value
 
-class _JsonRequest(Request):
-    """JSON as people send it: under any Content-Type, with a BOM, or in UTF-16."""
 
-    @classmethod
-    async def read(cls, request: Request, limit: int) -> _JsonRequest:
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise LimitError(f"The body is over {limit:,} bytes (SEAMLINE_MAX_JSON_BYTES).")
-        try:
-            document = from_json(body.decode(json.detect_encoding(body)), allow_inf_nan=False)
-        except ValueError as error:
-            raise InputError(f"The body is not JSON: {error}.") from None
-        if not isinstance(document, dict):
-            raise InputError("The body must be a JSON object.")
+class _ValidatedRequest(Request):
+    """Hands FastAPI a finished model as the JSON, whatever the Content-Type was."""
+
+    def __init__(self, request: Request, model: Any) -> None:
         MutableHeaders(scope=request.scope)["content-type"] = "application/json"
-        parsed = cls(request.scope, request.receive)
-        parsed._body, parsed._json = bytes(body), document
-        return parsed
+        super().__init__(request.scope, request.receive)
+        self._body, self._json = b"{}", model

@@ -8,14 +8,14 @@ from pydantic import Field
 
 from seamline.backends.protocol import Backend
 from seamline.partition.selector import Refusal
-from seamline.schema.base import Strict
+from seamline.schema.base import Items, Strict
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
 
 class OpListOptions(Strict):
-    ops: tuple[str, ...] = Field(description="Like 'Conv', or with a domain 'com.microsoft::Attention'.")
+    ops: Items[str] = Field(description="Like 'Conv', or with a domain 'com.microsoft::Attention'.")
 
 
 class OpList(Backend):

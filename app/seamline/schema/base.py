@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from seamline.errors import choices
+from seamline.errors import choices, shortened
+
+T = TypeVar("T")
+
+# Users' lists and maps. Only the first bad item is reported, since each error costs far more than its item.
+Items = Annotated[tuple[T, ...], Field(fail_fast=True)]
+ByName = Annotated[dict[str, T], Field(fail_fast=True)]
 
 
 class Frozen(BaseModel):
@@ -25,9 +31,10 @@ class Strict(BaseModel):
     @classmethod
     def _refuse_unknown_keys(cls, data: Any) -> Any:
         if isinstance(data, Mapping):
+            known = cls.model_fields
             for key in data:
-                if key not in cls.model_fields:
-                    raise ValueError(f"unknown key '{key}'. {choices(str(key), cls.model_fields)}")
+                if key not in known:
+                    raise ValueError(f"unknown key '{shortened(str(key))}'. {choices(str(key), known)}")
         return data
 
 
@@ -44,7 +51,7 @@ def explain(error: ValidationError) -> str:
 def explain_each(found: Sequence[Mapping[str, Any]]) -> str:
     problems = []
     for problem in found[:10]:
-        path = ".".join(str(part) for part in problem["loc"])
+        path = ".".join(shortened(str(part)) for part in problem["loc"])
         message = problem["msg"].removeprefix("Value error, ").rstrip(".")
         problems.append(f"{path}: {message}." if path else f"{message[:1].upper()}{message[1:]}.")
     return " ".join(problems)

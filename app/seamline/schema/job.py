@@ -64,7 +64,9 @@ class JobRequest(Options):
     model_id: str = Field(max_length=200)
     dataset_id: str | None = Field(None, max_length=200)
     priority: int = Field(0, ge=-100, le=100, description="Within a project, higher starts first.")
-    labels: dict[LabelName, LabelValue] = Field({}, max_length=32, description="To filter jobs by.")
+    labels: dict[LabelName, LabelValue] = Field(
+        {}, max_length=32, fail_fast=True, description="To filter jobs by."
+    )
     webhook: Annotated[
         Webhook | None, BeforeValidator(_spell_out_webhook, json_schema_input_type=Webhook | str | None)
     ] = None

@@ -9,19 +9,20 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError
 from pydantic_core import to_jsonable_python
 
-from seamline.errors import InvalidOptionsError
-from seamline.schema.base import Strict, explain
+from seamline.errors import InvalidOptionsError, shortened
+from seamline.schema.base import ByName, Items, Strict, explain
 from seamline.schema.ranges import Extent, Ranges
 
 
 def _lower(word: Any) -> Any:
-    return word.strip().lower() if isinstance(word, str) else word
+    """A long text is no word of ours in any case, and is not worth a copy."""
+    return word.strip().lower() if isinstance(word, str) and len(word) < 200 else word
 
 
 def _capability(target: Any) -> str:
     match = re.fullmatch(r"(?:sm_?)?(\d{1,2})\.?(\d)", str(_lower(target)))
     if match is None:
-        raise ValueError(f"'{target}' is no compute capability; write it like 'sm89'")
+        raise ValueError(f"'{shortened(str(target))}' is no compute capability; write it like 'sm89'")
     return f"sm{match[1]}{match[2]}"
 
 
@@ -47,7 +48,7 @@ class Tolerance(Strict):
 class InputOverride(Strict):
     """Replaces what the model declares for one input."""
 
-    shape: tuple[Extent | str, ...] | None = Field(None, description="Sizes and names of dimensions.")
+    shape: Items[Extent | str] | None = Field(None, description="Sizes and names of dimensions.")
     dtype: Annotated[str, AnyCase] | None = Field(None, description="Cast to the declared type on entry.")
 
 
@@ -63,7 +64,7 @@ class Gates(Strict):
 
     min_flop_share: float | None = Field(None, ge=0, le=1)
     max_engines: int | None = Field(None, ge=0)
-    no_fallback_ops: tuple[str, ...] = Field((), description="Operators that must not fall back.")
+    no_fallback_ops: Items[str] = Field((), description="Operators that must not fall back.")
     max_error: float | None = Field(None, ge=0, description="The largest absolute error of any output.")
     max_artifact_bytes: int | None = Field(None, ge=0, description="The size of the largest bundle.")
     verification_passed: bool = False
@@ -79,25 +80,25 @@ class Options(Ranges):
     """Everything about a job except its model and samples."""
 
     kind: Annotated[Kind, AnyCase] = Field("compile", description="A plan neither builds nor runs.")
-    backend: BackendName | Annotated[tuple[BackendName, ...], Field(min_length=1)] | None = Field(
+    backend: BackendName | Annotated[Items[BackendName], Field(min_length=1)] | None = Field(
         None, description="One backend, or several: each takes from what the earlier ones left."
     )
     backend_options: Annotated[dict[str, JsonValue], BeforeValidator(to_jsonable_python)] = Field(
         {}, description="The backend's own options; with several backends, keyed by backend."
     )
-    profiles: tuple[Ranges, ...] = Field(
+    profiles: Items[Ranges] = Field(
         (), max_length=16, description="Further profiles. Each inherits the bounds that it does not name."
     )
     headroom: float = Field(2.0, ge=1, le=1000, description="The factor that widens observed inner bounds.")
-    override_inputs: dict[str, InputOverride] = {}
-    targets: Annotated[tuple[Target, ...], AfterValidator(_distinct)] = Field(
+    override_inputs: ByName[InputOverride] = {}
+    targets: Annotated[Items[Target], AfterValidator(_distinct)] = Field(
         (), max_length=16, description="Compute capabilities, like 'sm89'."
     )
     precision: Annotated[Precision, AnyCase] = "fp32"
     tf32: bool = Field(False, description="Let FP32 products round their operands to TF32.")
     allow_narrowing: bool = Field(False, description="Let engines compute float64 as float32.")
-    exclude_ops: tuple[str, ...] = ()
-    exclude_nodes: tuple[str, ...] = Field((), description="Names, or patterns with * and ?.")
+    exclude_ops: Items[str] = ()
+    exclude_nodes: Items[str] = Field((), description="Names, or patterns with * and ?.")
     min_partition_size: int | None = Field(
         None, ge=1, description="When given, this count of nodes decides whether a region is kept, not cost."
     )
@@ -106,9 +107,9 @@ class Options(Ranges):
     rewrite: bool = Field(True, description="False: no node is folded, merged or rewritten.")
     repair_budget: RepairBudget = RepairBudget()
     tolerance: Tolerance | None = Field(None, description="For all outputs. Default: by precision.")
-    tolerances: dict[str, Tolerance] = Field({}, description="By output.")
+    tolerances: ByName[Tolerance] = Field({}, description="By output.")
     seed: int = Field(0, ge=0, lt=2**63, description="Of generated inputs.")
-    exports: Annotated[tuple[Annotated[Export, AnyCase], ...], AfterValidator(_distinct)] = ()
+    exports: Annotated[Items[Annotated[Export, AnyCase]], AfterValidator(_distinct)] = ()
     gates: Gates = Gates()
     cache: bool = Field(True, description="False: reuse nothing from earlier jobs.")
 

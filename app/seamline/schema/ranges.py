@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from seamline.schema.base import Strict
+from seamline.schema.base import ByName, Items, Strict
 
 # TensorRT holds a dimension in 32 bits.
 MAX_EXTENT = 2**31 - 1
@@ -50,9 +50,9 @@ class DimRange(Strict):
 class ShapeRange(Strict):
     """The smallest, usual and largest shape of a tensor. `opt` defaults to `max`."""
 
-    min: tuple[Extent, ...]
-    opt: tuple[Extent, ...]
-    max: tuple[Extent, ...]
+    min: Items[Extent]
+    opt: Items[Extent]
+    max: Items[Extent]
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -63,9 +63,9 @@ class ShapeRange(Strict):
 class ValueRange(Strict):
     """The smallest, usual and largest contents of a tensor that sets a shape, flattened."""
 
-    min: tuple[Number, ...]
-    opt: tuple[Number, ...]
-    max: tuple[Number, ...]
+    min: Items[Number]
+    opt: Items[Number]
+    max: Items[Number]
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -110,6 +110,6 @@ GivenValues = Annotated[
 class Ranges(Strict):
     """The bounds of one profile."""
 
-    shapes: dict[str, GivenShape] = Field({}, description="By tensor: a fixed shape, or min, opt and max.")
-    dims: dict[str, GivenDim] = Field({}, description="By symbolic dimension: a size, or min, opt and max.")
-    values: dict[str, GivenValues] = Field({}, description="The contents of tensors that set a shape.")
+    shapes: ByName[GivenShape] = Field({}, description="By tensor: a fixed shape, or min, opt and max.")
+    dims: ByName[GivenDim] = Field({}, description="By symbolic dimension: a size, or min, opt and max.")
+    values: ByName[GivenValues] = Field({}, description="The contents of tensors that set a shape.")
