@@ -25,8 +25,9 @@ def admit(
     model = inspection.description
     check_exports(options, model)
     inputs = overridden(model.inputs, options)
+    inner = set(inspection.tensor_names)
     for ranges in (options, *options.profiles):
-        _check_tensor_names(ranges, {tensor.name: tensor for tensor in inputs}, inspection)
+        _check_tensor_names(ranges, {tensor.name: tensor for tensor in inputs}, inner)
     _check_known("tolerances", "output", options.tolerances, [tensor.name for tensor in model.outputs])
     plain = [name for name in options.exclude_nodes if not set(name) & set("*?")]
     _check_known("exclude_nodes", "node", plain, inspection.node_names)
@@ -46,10 +47,10 @@ def check_backends(options: Options, config: PipelineConfig) -> Options:
     return options
 
 
-def _check_tensor_names(ranges: Ranges, inputs: Mapping[str, Tensor], inspection: Inspection) -> None:
+def _check_tensor_names(ranges: Ranges, inputs: Mapping[str, Tensor], inner: set[str]) -> None:
     for field, given in (("shapes", ranges.shapes), ("values", ranges.values)):
         for name in given:
-            if name not in inputs and name not in inspection.tensor_names:
+            if name not in inputs and name not in inner:
                 raise InvalidOptionsError(
                     f"{field}: the model has no input or tensor '{name}'. {choices(name, inputs)}"
                 )
