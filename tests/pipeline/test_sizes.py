@@ -85,10 +85,24 @@ def test_a_profile_holds_a_peak_that_lies_far_from_both_ends(pipeline):
     assert (result.profile("s").max, result.profile("s").source) == ((699, 8), "derived")
 
 
-def test_a_rank_that_all_runs_agree_on_is_not_written_into_a_part(pipeline):
-    body = """chunks = SplitToSequence(x, size) n = SequenceLength(chunks) i = Sub(n, one)
-        last = SequenceAt(chunks, i) q = Squeeze(last) s = Sin(q) y = MatMul(s, w)"""
-    check(pipeline(model(body, "float[] y", size=37), dims=LENGTHS, **CUT), [40, 75])
+@pytest.mark.parametrize(
+    "ranked",
+    [
+        "q = Squeeze(last)",
+        """c = Equal(rows, at1) q = If(c) <then_branch = a () => (float[] u) { u = Squeeze(last, at0) },
+            else_branch = b () => (float[] v) { v = Identity(last) }>""",
+        "k = Min(rows, at2) f = Neg(k) t = Slice(wide, f, at2) q = Reshape(last, t)",
+    ],
+)
+def test_a_rank_that_all_runs_agree_on_is_not_written_into_a_part(pipeline, ranked):
+    body = f"""chunks = SplitToSequence(x, size) n = SequenceLength(chunks) i = Sub(n, one)
+        last = SequenceAt(chunks, i) rows = Shape<end=1>(last) {ranked} s = Sin(q) y = MatMul(s, w)"""
+    check(pipeline(model(body, "float[] y", size=37, wide=[-1, 8]), dims=LENGTHS, **CUT), [40, 75])
+
+
+def test_a_squeeze_of_an_axis_that_is_1_in_the_whole_range_keeps_its_readers_in_an_engine(pipeline):
+    result = pipeline(model("q = Squeeze(x) y = MatMul(q, w)", "float[8] y"), dims={"S": 1}, **CUT)
+    assert result.profile("q").max == (8,)
 
 
 def test_a_size_that_only_runs_show_still_gets_an_engine(pipeline):

@@ -51,8 +51,11 @@ def _adopt_types(outputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> No
         output.type = result.type or output.type
 
 
-def _merge(first: Sketch, second: Sketch) -> Sketch:
-    if first is None or second is None or len(first) != len(second):
+def _merge(inference: Inference, first: Sketch, result: ir.Value) -> Sketch:
+    if first is None or (second := inference.dims.get(result)) is None:
+        return None
+    if len(first) != len(second):
+        inference.varying_rank.add(result)
         return None
     return [a if a == b else Fresh() for a, b in zip(first, second, strict=True)]
 
@@ -76,8 +79,11 @@ def _if(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
         return known.flat[0] * a + (1 - known.flat[0]) * b
 
     sketches: list[Sketch] = []
-    for first, second in ((inference.dims.get(a), inference.dims.get(b)) for a, b in pairs):
+    for a, b in pairs:
+        first, second = inference.dims.get(a), inference.dims.get(b)
         if first is None or second is None or len(first) != len(second):
+            if first is not None and second is not None:
+                inference.varying_rank.add(a)
             sketches.append(_taken(inference, known, first, second))
         else:
             sketches.append(list(map(either, first, second)))
@@ -167,10 +173,7 @@ def _fixed_point(
         for value, parameter, sketch in zip(initial, formal, sketches, strict=False):
             inference.enter(parameter, value.type if value else None, _instantiate(inference, sketch))
         inference.walk(body)
-        merged = [
-            _merge(sketch, inference.dims.get(result))
-            for sketch, result in zip(sketches, results, strict=False)
-        ]
+        merged = [_merge(inference, *pair) for pair in zip(sketches, results, strict=False)]
         if merged == sketches:
             return sketches
         sketches = merged

@@ -70,7 +70,7 @@ class Inference:
         self._shapes: dict[Dims, ir.Shape] = {}
         self._named: dict[str | None, Dim] = {}
         self._containers = {value for value in model.graph.inputs if value.type and not is_tensor(value)}
-        self._varying_rank: set[ir.Value] = set()
+        self.varying_rank: set[ir.Value] = set()
         self._enter_inputs(model.graph, ranges)
 
     def walk(self, graph: ir.Graph) -> None:
@@ -205,9 +205,9 @@ class Inference:
             self.dims[output] = None
             return
         if sketch is None and self._may_vary_rank(node):
-            self._varying_rank.add(output)
+            self.varying_rank.add(output)
         if self.witness.observations and not self.depth:
-            if output not in self._varying_rank:
+            if output not in self.varying_rank:
                 sketch = self.witness.correct(name, sketch, by_data=kind == "data")
             output.type = output.type or self.witness.type_of(name)
         lost = sketch is None and all(map(self._is_described, node.inputs))
@@ -231,15 +231,11 @@ class Inference:
         """For an output of unknown rank: whether runs that agree on one may have done so by chance."""
         if node.op_type == "Squeeze" and not shape_arguments(node) and not node.attributes:
             return True
-        if node.op_type == "If":
-            results = zip(*(body.outputs for body in bodies(node)), strict=True)
-            shapes = [
-                [dims for value in pair if (dims := self.dims.get(value)) is not None] for pair in results
-            ]
-            if any(len(set(map(len, pair))) > 1 for pair in shapes):
-                return True
+        lengths = (dim for value in shape_arguments(node) for dim in self.dims.get(value) or ())
+        if not all(isinstance(dim, int) for dim in lengths):
+            return True
         inner = (value for body in bodies(node) for value in body.outputs)
-        return self._sequences.mixes_ranks(node) or not self._varying_rank.isdisjoint((*reads(node), *inner))
+        return self._sequences.mixes_ranks(node) or not self.varying_rank.isdisjoint((*reads(node), *inner))
 
     def _is_described(self, value: ir.Value | None) -> bool:
         return value is None or self.dims.get(value) is not None or bool(value.type and not is_tensor(value))

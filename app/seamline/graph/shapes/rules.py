@@ -247,10 +247,8 @@ def _squeeze(o: Operands) -> list[Sketch]:
         return [
             [dim for axis, dim in enumerate(source) if axis not in axes and axis - len(source) not in axes]
         ]
-    kept = [dim for dim in source if dim != 1]
-    if all(isinstance(dim, int) or o.symbols.never((dim, "=", 1), in_range=True) for dim in kept):
-        return [kept]
-    return [None]
+    kept = [dim for dim in source if not o.symbols.never((dim, "distinct", 1), in_range=True)]
+    return [kept if all(o.symbols.never((dim, "=", 1), in_range=True) for dim in kept) else None]
 
 
 def _stft(o: Operands) -> list[Sketch]:
