@@ -76,6 +76,10 @@ class IncompatibleBundleError(InputError):
 
     code = "incompatible_bundle"
 
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause} {remedy}" if remedy else cause)
+        self.cause = cause
+
 
 class OutOfProfileError(InputError):
     """In strict mode, a call lay outside every profile of an engine."""

@@ -43,3 +43,11 @@ def test_gpus_that_load(gpu, exactly, compatibly):
 def test_a_refusal_names_both_sides():
     assert "built with TensorRT 10.13.3.9, and this machine has TensorRT 11.0.0.114" in check("11.0.0.114")
     assert "built for sm89, and this machine has Card (sm90)" in check(gpu="sm90")
+
+
+def test_the_cause_can_be_told_without_the_remedy():
+    built = Toolchain(backend="tensorrt", version="10.13.3.9", capabilities=("sm89",), loads_on="")
+    with pytest.raises(IncompatibleBundleError) as raised:
+        check_compatible(built, "10.13.3.9", None)
+    assert raised.value.cause == "The engines were built for sm89, and this machine has no GPU."
+    assert raised.value.detail.startswith(f"{raised.value.cause} Use such a GPU")

@@ -21,7 +21,8 @@ def check_compatible(toolchain: Toolchain, installed: str | None, device: Device
         package = f"{toolchain.backend}=={built}" if built else toolchain.backend
         raise IncompatibleBundleError(
             f"The engines were built with {title} {built or 'of an unknown version'}, and this machine has "
-            f"{present}. Install {package}, {_OTHERWISE}."
+            f"{present}.",
+            f"Install {package}, {_OTHERWISE}.",
         )
     gpus = (
         f"{oldest_compatible(toolchain)} and later"
@@ -31,8 +32,8 @@ def check_compatible(toolchain: Toolchain, installed: str | None, device: Device
     if device is None or not _serves(toolchain, device.capability):
         present = f"{device.name} ({device.capability})" if device else "no GPU"
         raise IncompatibleBundleError(
-            f"The engines were built for {gpus or 'a GPU'}, and this machine has {present}. "
-            f"Use such a GPU, {_OTHERWISE}."
+            f"The engines were built for {gpus or 'a GPU'}, and this machine has {present}.",
+            f"Use such a GPU, {_OTHERWISE}.",
         )
 
 
