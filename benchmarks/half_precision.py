@@ -23,7 +23,7 @@ from onnx.reference import ReferenceEvaluator
 import seamline
 from benchmarks.corpus_models import chosen, prepare
 from benchmarks.half_models import MODELS
-from seamline.pipeline.compare import TOLERANCES, difference
+from seamline.pipeline.comparison.difference import TOLERANCES, difference
 
 
 def real_inputs(name, folder):

@@ -29,8 +29,8 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 
 from seamline.errors import SeamlineError
-from seamline.pipeline.builder import LocalBuilder
-from seamline.pipeline.isolated import Runner
+from seamline.pipeline.build.local import LocalBuilder
+from seamline.pipeline.entry.process import Runner
 from seamline.pipeline.task import Task
 from seamline.schema.build import BuildRequest
 from seamline.schema.config import PipelineConfig

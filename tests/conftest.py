@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture(scope="session")
 def warm_builder():
-    from seamline.pipeline.builder import LocalBuilder
+    from seamline.pipeline.build.local import LocalBuilder
     from seamline.schema.config import PipelineConfig
 
     with LocalBuilder(PipelineConfig()) as builder:

@@ -11,7 +11,7 @@ import onnx
 import onnx.parser
 import onnxruntime
 
-from seamline.pipeline.stages import run
+from seamline.pipeline.run import run
 from seamline.pipeline.task import Task
 from seamline.schema.config import PipelineConfig
 from seamline.schema.options import Options

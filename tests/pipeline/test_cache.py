@@ -12,7 +12,7 @@ import pytest
 
 import seamline
 from seamline.backends.tensorrt.backend import TensorRTRtx
-from seamline.pipeline.forge import Forge
+from seamline.pipeline.build.engines import Forge
 from tests.pipeline.harness import noise, parse
 from tests.pipeline.test_repair import RESIZED_RECURRENCE
 
@@ -106,7 +106,7 @@ def test_another_toolchain_is_a_miss(pipeline, cache, monkeypatch, change):
 JOB = """
 import json, sys, tempfile
 from pathlib import Path
-from seamline.pipeline.builder import LocalBuilder
+from seamline.pipeline.build.local import LocalBuilder
 from seamline.schema.config import PipelineConfig
 from tests.pipeline.harness import Pipeline
 from tests.pipeline.test_cache import Folder, repair_builds, reused

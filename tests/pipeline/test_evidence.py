@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from seamline.errors import InvalidOptionsError, MemoryLimitError, MissingRangeError
-from seamline.pipeline.compare import TOLERANCES
+from seamline.pipeline.comparison.difference import TOLERANCES
 from seamline.runtime import load
 from tests.pipeline.harness import assert_close, noise, parse
 

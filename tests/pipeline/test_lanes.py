@@ -5,9 +5,9 @@ import onnx_ir as ir
 import pytest
 
 from seamline.graph.analysis import analyse
-from seamline.pipeline.bounds import Bounds, Evidence
-from seamline.pipeline.inputs import Span
-from seamline.pipeline.lanes import Lanes
+from seamline.pipeline.cpu.parallelism import Lanes
+from seamline.pipeline.ranges.bounds import Bounds, Evidence
+from seamline.pipeline.ranges.inputs import Span
 from seamline.schema.ranges import Ranges
 from tests.pipeline.harness import parse
 
@@ -30,7 +30,7 @@ def suited(rows, weight_bytes):
 def test_runs_share_the_cores_unless_their_tensors_are_large(
     monkeypatch, cores, rows, weight_bytes, expected
 ):
-    monkeypatch.setattr("seamline.pipeline.lanes.usable_cores", lambda: cores)
+    monkeypatch.setattr("seamline.pipeline.cpu.parallelism.usable_cores", lambda: cores)
     assert suited(rows, weight_bytes) == expected
 
 

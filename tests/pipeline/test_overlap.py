@@ -11,10 +11,10 @@ import onnx
 import pytest
 
 from seamline.backends.tensorrt.backend import TensorRTRtx
-from seamline.pipeline.builder import LocalBuilder, worth_building_at_once
-from seamline.pipeline.forge import Forge
-from seamline.pipeline.package import Packer
-from seamline.pipeline.stages import run
+from seamline.pipeline.build.engines import Forge
+from seamline.pipeline.build.local import LocalBuilder, worth_building_at_once
+from seamline.pipeline.output.package import Packer
+from seamline.pipeline.run import run
 from seamline.pipeline.task import Task
 from seamline.schema.build import BuildRequest
 from seamline.schema.config import PipelineConfig
@@ -174,7 +174,7 @@ def test_where_engines_are_timed_nothing_is_begun_in_hope(job, shared, monkeypat
 def test_verification_gets_a_core_unless_builds_would_queue(
     tmp_path, monkeypatch, cores, large, shares_cores, width
 ):
-    monkeypatch.setattr("seamline.pipeline.builder.usable_cores", lambda: cores)
+    monkeypatch.setattr("seamline.pipeline.build.local.usable_cores", lambda: cores)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2**40))
     (path := tmp_path / "large.onnx").write_bytes(bytes(2**23))
     request = BuildRequest(backend="tensorrt-rtx", onnx=path, engine=path, shares_cores=shares_cores)

@@ -4,9 +4,9 @@ import onnx
 import pytest
 
 from seamline.errors import ExecutionError
-from seamline.pipeline import measure
-from seamline.pipeline.measure import GpuProcess
-from seamline.pipeline.timing_cache import TimingBuilder
+from seamline.pipeline.build.timing_cache import TimingBuilder
+from seamline.pipeline.checks import gpu_process as measure
+from seamline.pipeline.checks.gpu_process import GpuProcess
 from seamline.runtime.device import find_device
 from seamline.runtime.library import load_library
 from seamline.runtime.program import Program, has_engine

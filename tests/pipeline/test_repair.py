@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from seamline.backends import registry
-from seamline.pipeline.builder import LocalBuilder
+from seamline.pipeline.build.local import LocalBuilder
 from seamline.schema.config import PipelineConfig
 from tests.pipeline.harness import Pipeline, noise, parse
 

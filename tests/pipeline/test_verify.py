@@ -5,8 +5,8 @@ import pytest
 from seamline.backends.tensorrt import rewrites
 from seamline.errors import BackendUnavailableError, InvalidDatasetError, SamplesNeededError
 from seamline.graph.rewrite import Rule
-from seamline.pipeline import parts
-from seamline.pipeline.compare import TOLERANCES, difference
+from seamline.pipeline.comparison.difference import TOLERANCES, difference
+from seamline.pipeline.planning import partitions as parts
 from seamline.schema.config import PipelineConfig
 from tests.pipeline.harness import noise, parse
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seamline.pipeline.gates import evaluate
 from seamline.report.diff import compare
+from seamline.report.gates import evaluate
 from seamline.schema.manifest import Toolchain
 from seamline.schema.options import Gates
 from seamline.schema.tensor import PartitionInput, Profile, Tensor

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from seamline.api.receiving import Allowance, Received, receive_file
 from seamline.api.service import Call
 from seamline.errors import LimitError, QuotaError
-from seamline.pipeline.isolated import inspect_dataset, inspect_model
+from seamline.pipeline.entry.process import inspect_dataset, inspect_model
 from seamline.schema.api import SourceKind
 from seamline.schema.job import Dataset, Model
 

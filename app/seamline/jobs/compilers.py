@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from seamline.errors import JobCancelledError
 from seamline.isolation.cores import usable_cores
-from seamline.pipeline.builder import MOST_AT_ONCE, LocalBuilder, worth_building_at_once
+from seamline.pipeline.build.local import MOST_AT_ONCE, LocalBuilder, worth_building_at_once
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.config import PipelineConfig
 from seamline.schema.job import Worker

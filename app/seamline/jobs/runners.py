@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator
 
 from seamline.isolation.cores import usable_cores
-from seamline.pipeline.isolated import Runner
+from seamline.pipeline.entry.process import Runner
 from seamline.schema.config import PipelineConfig
 
 

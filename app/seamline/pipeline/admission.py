@@ -9,7 +9,7 @@ from seamline.backends import registry
 from seamline.errors import InvalidOptionsError, choices
 from seamline.export.registry import check_exports
 from seamline.graph.sample_check import check_samples
-from seamline.pipeline.inputs import overridden, resolve_inputs
+from seamline.pipeline.ranges.inputs import overridden, resolve_inputs
 from seamline.schema.config import PipelineConfig
 from seamline.schema.description import DatasetDescription, Inspection
 from seamline.schema.options import Options

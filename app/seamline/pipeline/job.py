@@ -25,12 +25,12 @@ from seamline.graph.samples import Sample, describe_samples, read_samples
 from seamline.graph.save import Scratch
 from seamline.isolation import Child, in_background
 from seamline.pipeline.admission import admit, check_backends
-from seamline.pipeline.bounds import Bounds
+from seamline.pipeline.cpu.parallelism import Lanes
+from seamline.pipeline.cpu.sessions import Sessions
 from seamline.pipeline.digests import Digests
-from seamline.pipeline.inputs import InputSpace, resolve_inputs
-from seamline.pipeline.journal import Journal
-from seamline.pipeline.lanes import Lanes
-from seamline.pipeline.sessions import Sessions
+from seamline.pipeline.progress import Journal
+from seamline.pipeline.ranges.bounds import Bounds
+from seamline.pipeline.ranges.inputs import InputSpace, resolve_inputs
 from seamline.pipeline.task import Task
 from seamline.schema.description import Inspection
 from seamline.schema.options import Options

@@ -16,7 +16,7 @@ from seamline.errors import (
     error_from,
 )
 from seamline.pipeline.admission import check_backends
-from seamline.pipeline.isolated import Runner
+from seamline.pipeline.entry.process import Runner
 from seamline.pipeline.task import Task
 from seamline.report.folder import baseline_of, output_folder
 from seamline.report.reading import read_report

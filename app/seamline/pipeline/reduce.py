@@ -11,18 +11,18 @@ import onnx_ir as ir
 
 from seamline.errors import ExecutionError
 from seamline.graph.edges import name_of
-from seamline.pipeline.compare import is_finite
-from seamline.pipeline.forge import Forge
-from seamline.pipeline.judge import Judge
-from seamline.pipeline.lanes import cost_of
-from seamline.pipeline.parts import Part
+from seamline.pipeline.build.engines import Forge
+from seamline.pipeline.checks.graphs import verify
+from seamline.pipeline.comparison.comparator import Judge
+from seamline.pipeline.comparison.difference import is_finite
+from seamline.pipeline.cpu.parallelism import cost_of
+from seamline.pipeline.cpu.sessions import Session, Tensors
+from seamline.pipeline.planning.partitions import Part
 from seamline.pipeline.precision import lower
 from seamline.pipeline.precision.evidence import NOISE_MARGIN, SAMPLE_MARGIN, Case, Evidence
 from seamline.pipeline.precision.magnitudes import magnitudes
 from seamline.pipeline.precision.probes import probes
-from seamline.pipeline.reference import Reference
-from seamline.pipeline.sessions import Session, Tensors
-from seamline.pipeline.verify import verify
+from seamline.pipeline.reference.runs import Reference
 from seamline.report.wording import count
 from seamline.schema.report import Verification
 

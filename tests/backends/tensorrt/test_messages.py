@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from seamline.errors import ExecutionError
-from seamline.pipeline.journal import Journal
+from seamline.pipeline.progress import Journal
 from seamline.runtime import load
 from seamline.runtime.device import find_device
 from seamline.runtime.engine import Engine

@@ -11,12 +11,12 @@ import onnx_ir as ir
 
 from seamline.errors import ExecutionError
 from seamline.graph.edges import is_random, name_of, reads
-from seamline.pipeline.arithmetic import arithmetic_of
-from seamline.pipeline.compare import EXACT, TOLERANCES, Difference, is_finite, nudged
-from seamline.pipeline.judge import Judge
-from seamline.pipeline.parts import Part, chained_arithmetic
+from seamline.pipeline.comparison.comparator import Judge
+from seamline.pipeline.comparison.difference import EXACT, TOLERANCES, Difference, is_finite, nudged
+from seamline.pipeline.cpu.sessions import Tensors
+from seamline.pipeline.planning.partitions import Part, chained_arithmetic
+from seamline.pipeline.precision.arithmetic import arithmetic_of
 from seamline.pipeline.proof.rig import Rig
-from seamline.pipeline.sessions import Tensors
 from seamline.schema.options import Precision, Tolerance
 from seamline.schema.report import Comparison
 

@@ -13,13 +13,13 @@ import onnx_ir as ir
 
 from seamline.backends.tensorrt.editions import EDITIONS
 from seamline.errors import ExecutionError, IncompatibleBundleError
-from seamline.pipeline.forge import Failure, Forge
+from seamline.pipeline.build.engines import Failure, Forge
+from seamline.pipeline.checks.gpu_process import GpuProcess
 from seamline.pipeline.job import Job
-from seamline.pipeline.measure import GpuProcess
-from seamline.pipeline.parts import Part, Profiles
+from seamline.pipeline.planning.partitions import Part, Profiles
 from seamline.pipeline.proof.examine import compare_engine, describe_miss
 from seamline.pipeline.proof.rig import Rig
-from seamline.pipeline.reference import Reference
+from seamline.pipeline.reference.runs import Reference
 from seamline.pipeline.task import Builder, Cache
 from seamline.runtime.compatibility import check_compatible
 from seamline.runtime.device import find_device

@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from seamline.graph.edges import name_of
 from seamline.graph.types import describe_tensor
+from seamline.pipeline.checks.gpu_process import GpuProcess
 from seamline.pipeline.job import Job
-from seamline.pipeline.measure import GpuProcess
-from seamline.pipeline.parts import Part, Profiles
-from seamline.pipeline.reference import Reference
+from seamline.pipeline.planning.partitions import Part, Profiles
+from seamline.pipeline.reference.runs import Reference
 from seamline.runtime.program import Program
 from seamline.schema.manifest import Partition
 from seamline.schema.tensor import PartitionInput, Tensor

@@ -10,16 +10,16 @@ from pathlib import Path
 from seamline.errors import ExecutionError
 from seamline.graph.edges import name_of
 from seamline.partition.selector import Refusal
-from seamline.pipeline.forge import Forge
-from seamline.pipeline.measure import is_slower
-from seamline.pipeline.parts import Part, make_parts
-from seamline.pipeline.placement import place
+from seamline.pipeline.build.engines import Forge
+from seamline.pipeline.checks.gpu_process import is_slower
+from seamline.pipeline.checks.graphs import verify
+from seamline.pipeline.cpu.sessions import Tensors
+from seamline.pipeline.planning.partitions import Part, make_parts
+from seamline.pipeline.planning.placement import place
 from seamline.pipeline.proof.forge import ProvingForge
 from seamline.pipeline.proof.rig import Rig
 from seamline.pipeline.proof.verdict import verify_on_gpu
 from seamline.pipeline.repair import Healed
-from seamline.pipeline.sessions import Tensors
-from seamline.pipeline.verify import verify
 from seamline.runtime.program import Program, has_engine
 from seamline.schema.device import Measurement
 from seamline.schema.report import Verification

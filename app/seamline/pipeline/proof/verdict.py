@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from seamline.errors import ExecutionError
-from seamline.pipeline.judge import SEVERITY
-from seamline.pipeline.parts import Part
+from seamline.pipeline.checks.graphs import NOT_EXECUTED
+from seamline.pipeline.comparison.comparator import SEVERITY
+from seamline.pipeline.planning.partitions import Part
 from seamline.pipeline.proof.examine import RANDOM, describe_miss, examine_whole
 from seamline.pipeline.proof.forge import ProvingForge
-from seamline.pipeline.verify import NOT_EXECUTED
 from seamline.schema.report import Comparison, Verification
 
 

@@ -15,14 +15,14 @@ import onnx_ir as ir
 
 from seamline.graph.analysis import uploaded_name
 from seamline.graph.edges import name_of
-from seamline.pipeline.forge import Failure, Forge
-from seamline.pipeline.parts import Part, make_parts
-from seamline.pipeline.placement import Layout, place, require_full
+from seamline.pipeline.build.engines import Failure, Forge
+from seamline.pipeline.checks.verifier import Verifier
+from seamline.pipeline.planning.partitions import Part, make_parts
+from seamline.pipeline.planning.placement import Layout, place, require_full
 from seamline.pipeline.repair.lessons import Lesson, Memory, apply
 from seamline.pipeline.repair.locate import locate
 from seamline.pipeline.repair.remedies import choose, give_up, reason_for
 from seamline.pipeline.repair.trials import Budget, BudgetSpentError, Trials
-from seamline.pipeline.verifier import Verifier
 from seamline.schema.report import Repair
 
 _MOST_REPRODUCERS = 20

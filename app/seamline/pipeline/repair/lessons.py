@@ -12,13 +12,13 @@ from seamline.graph.edges import name_of
 from seamline.graph.extract import extract
 from seamline.graph.fingerprint import Fingerprints
 from seamline.graph.save import save
-from seamline.pipeline.forge import Forge
-from seamline.pipeline.parts import trial_profiles
-from seamline.pipeline.placement import Constraints, Layout, rules_for
+from seamline.pipeline.build.engines import Forge
+from seamline.pipeline.planning.analysed import Study
+from seamline.pipeline.planning.partitions import trial_profiles
+from seamline.pipeline.planning.placement import Constraints, Layout, rules_for
 from seamline.pipeline.provenance import versions
 from seamline.pipeline.repair.remedies import Remedy
 from seamline.pipeline.repair.trials import piece
-from seamline.pipeline.study import Study
 from seamline.schema.base import Frozen
 from seamline.schema.report import Repair
 

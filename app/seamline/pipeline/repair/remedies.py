@@ -11,8 +11,8 @@ from pydantic import Field
 from seamline.graph.analysis import uploaded_name
 from seamline.graph.edges import name_of, reads
 from seamline.partition.selector import Refusal
-from seamline.pipeline.bounds import Tightness
-from seamline.pipeline.placement import rules_for
+from seamline.pipeline.planning.placement import rules_for
+from seamline.pipeline.ranges.bounds import Tightness
 from seamline.pipeline.repair.locate import Cause, mentions
 from seamline.pipeline.repair.trials import Trials, piece
 from seamline.report.wording import count

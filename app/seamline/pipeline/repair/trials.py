@@ -11,9 +11,9 @@ import onnx_ir as ir
 
 from seamline.graph.edges import reads
 from seamline.graph.extract import Region, extract, region_of
-from seamline.pipeline.forge import Failure, Forge
-from seamline.pipeline.parts import trial_profiles
-from seamline.pipeline.study import Study
+from seamline.pipeline.build.engines import Failure, Forge
+from seamline.pipeline.planning.analysed import Study
+from seamline.pipeline.planning.partitions import trial_profiles
 from seamline.schema.build import BuildResult
 from seamline.schema.options import RepairBudget
 

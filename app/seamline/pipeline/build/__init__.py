@@ -1,0 +1,1 @@
+"""Engines, their keys, and the processes that build them."""

@@ -1,0 +1,1 @@
+"""Whether one tensor is close enough to another."""

@@ -1,0 +1,119 @@
+"""Whether a tensor is close enough to the reference's, given the tolerance and the model's own noise."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from seamline.pipeline.comparison.difference import EXACT, TOLERANCES, Difference, difference, is_float
+from seamline.pipeline.job import Job
+from seamline.schema.manifest import Outcome
+from seamline.schema.options import Precision, Tolerance
+from seamline.schema.report import Comparison
+
+SEVERITY: tuple[Outcome, ...] = ("passed", "inconclusive", "failed")
+
+# An error within this factor of the model's own noise cannot be told from that noise.
+_NOISE_FACTOR = 32
+# Noise of up to this share of a tensor's largest magnitude is ordinary rounding in a deep model.
+_HARMLESS = 2e-3
+# A few elements always sit on a threshold; a model is ill-conditioned when many move.
+_ILL_CONDITIONED_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One tensor in one case."""
+
+    tensor: str
+    case: str
+    found: Difference
+    tolerance: Tolerance
+
+
+class Judge:
+    def __init__(self, job: Job, arithmetic: Mapping[str, Precision] | None = None) -> None:
+        """`arithmetic` says what each tensor is computed in. Without it, that is the job's precision."""
+        self._options = job.options
+        self._arithmetic = arithmetic
+        self._outputs = {value.name for value in job.source.graph.outputs}
+
+    def tolerance(self, name: str, expected: Any) -> Tolerance:
+        if name in self._options.tolerances:
+            return self._options.tolerances[name]
+        if not is_float(expected):
+            return EXACT
+        precision = (
+            self._options.precision if self._arithmetic is None else self._arithmetic.get(name, "fp32")
+        )
+        default = TOLERANCES[precision]
+        if precision == "fp32" and getattr(expected, "itemsize", 4) < 4:
+            default = TOLERANCES["fp16" if expected.dtype == np.float16 else "bf16"]
+        given = self._options.tolerance
+        if given is None or name in self._outputs:
+            return given or default
+        # An inner tensor has its own scale, so a tolerance meant for outputs can only loosen it.
+        return Tolerance(atol=max(given.atol, default.atol), rtol=max(given.rtol, default.rtol))
+
+    def difference(self, name: str, actual: Any, expected: Any) -> Difference:
+        return difference(actual, expected, self.tolerance(name, expected))
+
+    def finding(self, name: str, case: str, actual: Any, expected: Any) -> Finding:
+        return Finding(name, case, self.difference(name, actual, expected), self.tolerance(name, expected))
+
+    def conclude(
+        self,
+        findings: Iterable[Finding],
+        noises: Iterable[Difference],
+        *,
+        partition: str | None = None,
+        parts_agree: bool = False,
+    ) -> Comparison:
+        """The verdict on one tensor, from its worst case.
+
+        Each of `noises` is how far the reference differs from itself in some run. They are drawn only as
+        far as needed: one for a tensor within tolerance, and until its error is explained for another.
+        """
+        worst = max(findings, key=lambda finding: finding.found.excess)
+        found, noise = worst.found, None
+        outcome: Outcome = "passed" if found.excess <= 1 else "failed"
+        for each in noises:
+            noise = each if noise is None or each.excess > noise.excess else noise
+            if outcome == "passed":
+                outcome = "inconclusive" if _is_ill_conditioned(each) else outcome
+                break
+            if found.excess <= _NOISE_FACTOR * each.excess or (parts_agree and _is_ill_conditioned(each)):
+                harmless = found.relative <= _HARMLESS and not self._is_users(worst.tensor)
+                outcome = "passed" if harmless else "inconclusive"
+                break
+        within_noise = outcome == "passed" and found.excess > 1
+        return Comparison(
+            tensor=worst.tensor,
+            case=worst.case,
+            partition=partition,
+            outcome=outcome,
+            max_abs_error=_finite(found.absolute),
+            max_rel_error=_finite(found.relative),
+            tolerance=worst.tolerance,
+            noise=None if noise is None else _finite(noise.absolute),
+            detail="Beyond the tolerance, but small and like the model's own rounding."
+            if within_noise
+            else found.detail,
+        )
+
+    def _is_users(self, name: str) -> bool:
+        return name in self._options.tolerances or (
+            self._options.tolerance is not None and name in self._outputs
+        )
+
+
+def _is_ill_conditioned(noise: Difference) -> bool:
+    return noise.excess > 1 and noise.relative > _HARMLESS and noise.share > _ILL_CONDITIONED_SHARE
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None

@@ -1,0 +1,66 @@
+"""How the runs of a verification share the cores.
+
+Two runs on half the cores each take less work than one after the other on all of them, above all
+beside a build: a run's threads wait for whichever of them the build has pushed off its core.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from seamline.graph.analysis import Analysis
+from seamline.graph.types import element_bytes
+from seamline.isolation.cores import usable_cores
+from seamline.pipeline.ranges.bounds import Bounds
+
+T = TypeVar("T")
+
+_HARMLESS_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class Lanes:
+    count: int = 1
+    threads: int = 0
+    """For each run. 0 leaves the choice to ONNX Runtime."""
+    is_frugal: bool = False
+    """Whether each run hands its memory back, which the next one then has to fault in again."""
+
+    @classmethod
+    def suited_to(cls, analysis: Analysis, bounds: Sequence[Bounds], weight_bytes: int) -> Lanes:
+        """Each further run at once takes its own memory, which must be little beside the weights."""
+        sizes = {(dims, element_bytes(v)) for v, dims in analysis.dims.items() if dims and v.producer()}
+        largest = max(
+            (
+                itemsize * math.prod((each.extent(dim) or (1,))[-1] for dim in dims)
+                for dims, itemsize in sizes
+                for each in bounds
+            ),
+            default=0,
+        )
+        if largest > max(weight_bytes / 3, _HARMLESS_BYTES):
+            return cls(is_frugal=True)
+        cores = usable_cores()
+        # What has no bound yet may be large.
+        return cls(min(2, cores), cores // 2, is_frugal=bool(analysis.sources))
+
+    def run(self, tasks: Sequence[Callable[[], T]], costs: Sequence[int]) -> list[T]:
+        """The dearest start first. Results and errors come in the order of `tasks`."""
+        if self.count == 1:
+            return [task() for task in tasks]
+        pool = ThreadPoolExecutor(self.count)
+        try:
+            order = sorted(range(len(tasks)), key=lambda number: -costs[number])
+            futures = {number: pool.submit(tasks[number]) for number in order}
+            return [futures[number].result() for number in range(len(tasks))]
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def cost_of(tensors: Mapping[str, Any]) -> int:
+    """Larger inputs take longer, which is all that an order needs."""
+    return sum(getattr(tensor, "size", 0) for tensor in tensors.values())

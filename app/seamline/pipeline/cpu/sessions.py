@@ -1,0 +1,143 @@
+"""Running models in ONNX Runtime on the CPU, with the same noise on every run."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+
+from seamline.errors import BackendUnavailableError, ExecutionError
+from seamline.graph.save import Scratch
+from seamline.isolation.memory import release_freed
+from seamline.pipeline.cpu.noise import pin_noise
+from seamline.pipeline.cpu.parallelism import Lanes
+from seamline.runtime.host import HostSession
+from seamline.schema.config import PipelineConfig
+
+Tensors: TypeAlias = Mapping[str, Any]
+
+SHAPE_OF = "seamline.shape_of:"
+
+_QUANTISED = re.compile("QLinear|uantize|Integer")
+_NO_MEMORY = re.compile("Failed to allocate|bad.alloc|SafeIntOnOverflow|size overflow", re.IGNORECASE)
+
+
+class AllocationError(ExecutionError):
+    pass
+
+
+class Session:
+    """Several threads may run it at once."""
+
+    def __init__(
+        self,
+        path: Path,
+        libraries: Sequence[Path],
+        *,
+        optimised: bool,
+        is_seeded: bool,
+        prepacks: bool,
+        lanes: Lanes | None = None,
+    ) -> None:
+        self._path, self._libraries, self._is_seeded = path, libraries, is_seeded
+        self._optimised, self._prepacks = optimised, prepacks
+        self._lanes = lanes
+        self._runs = itertools.count()
+        try:
+            self._session = self._open()
+        except ExecutionError:
+            # Some operators have kernels only once fused, and some optimisations fail on valid models.
+            self._optimised = not optimised
+            self._session = self._open()
+
+    def run(self, tensors: Tensors) -> dict[str, Any]:
+        """Raises `AllocationError` where a tensor does not fit in memory, and `ExecutionError` otherwise."""
+        try:
+            return self._run(tensors)
+        except ExecutionError as error:
+            if _NO_MEMORY.search(error.detail):
+                raise AllocationError(error.detail) from None
+            raise
+
+    def _run(self, tensors: Tensors) -> dict[str, Any]:
+        session = self._open() if self._is_seeded and next(self._runs) else self._session
+        if self._lanes is None or not self._lanes.is_frugal:
+            return session.run(tensors)
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        # A result would keep alive the whole block of the arena that it lies in.
+        results = session.run(tensors, options)
+        results = {name: r.copy() if isinstance(r, np.ndarray) else r for name, r in results.items()}
+        release_freed()
+        return results
+
+    def _open(self) -> HostSession:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self._lanes.threads if self._lanes else 0
+        # Sessions here run a few times each, on shapes that differ: planning for reuse only costs.
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.disable_prepacking", str(int(not self._prepacks)))
+        # Builds run beside these sessions, and need the cores that spinning threads would burn.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if not self._optimised:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # This order runs Shape nodes at once, so that they keep no tensor alive.
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        return HostSession(self._path, self._libraries, options=options)
+
+
+class Sessions:
+    def __init__(self, scratch: Scratch, config: PipelineConfig, opset: int) -> None:
+        self._opset = opset
+        self._scratch = scratch
+        self._libraries = config.custom_op_libraries
+        self._numbers = itertools.count()
+        for library in self._libraries:
+            try:
+                onnxruntime.SessionOptions().register_custom_ops_library(str(library))
+            except Exception as error:
+                # Else every model would seem one that ONNX Runtime cannot load, and go unverified.
+                raise BackendUnavailableError(
+                    f"SEAMLINE_CUSTOM_OP_LIBRARIES names '{library}', which does not load: {error}"
+                ) from None
+
+    def open(
+        self,
+        model: ir.Model,
+        *,
+        optimised: bool = False,
+        also: Sequence[str] = (),
+        shapes_of: Sequence[str] = (),
+        lanes: Lanes | None = None,
+    ) -> Session:
+        """`also` names further outputs. The shapes of `shapes_of` come out under `SHAPE_OF` + name.
+
+        With `lanes`, it uses the threads and the memory that they allow.
+        Raises `ExecutionError` if ONNX Runtime cannot load the model.
+        """
+        path = self._scratch.write(model, f"run-{next(self._numbers)}")
+        proto = onnx.load(path, load_external_data=False)
+        pinned, seeded = pin_noise(proto, self._opset)
+        if shapes_of and all(opset.domain for opset in proto.opset_import):
+            proto.opset_import.add(domain="", version=13)
+        for name in shapes_of:
+            proto.graph.node.add(op_type="Shape", input=[name], output=[SHAPE_OF + name])
+        given = {value.name for value in proto.graph.output}
+        for name in dict.fromkeys((*also, *(SHAPE_OF + name for name in shapes_of))):
+            if name not in given:
+                proto.graph.output.add(name=name)
+        if pinned or also or shapes_of:
+            path.write_bytes(proto.SerializeToString())
+        # Prepacking copies the weights, and changes the arithmetic only in quantised and fused kernels.
+        nodes = itertools.chain(model.graph.all_nodes(), *(f.all_nodes() for f in model.functions.values()))
+        prepacks = any(node.domain or _QUANTISED.search(node.op_type) for node in nodes)
+        return Session(
+            path, self._libraries, optimised=optimised, is_seeded=seeded, prepacks=prepacks, lanes=lanes
+        )

@@ -1,0 +1,1 @@
+"""The ways into the pipeline: its child process, and what warms that."""

@@ -1,0 +1,172 @@
+"""The pipeline in a child process. Importing this module loads no ONNX or TensorRT library."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import re
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from seamline.errors import ChildError, InvalidDatasetError, InvalidModelError, SeamlineError
+from seamline.isolation import Child, ask_parent, in_background
+from seamline.isolation.memory import HUGE_PAGES
+from seamline.pipeline.task import Builder, Cache, Task
+from seamline.schema.build import BuildRequest, BuildResult
+from seamline.schema.config import PipelineConfig
+from seamline.schema.description import DatasetDescription, Inspection
+from seamline.schema.progress import Progress
+from seamline.schema.report import Report
+
+_SHA256 = re.compile("[0-9a-f]{64}")
+
+
+def inspect_model(path: Path, config: PipelineConfig) -> Inspection:
+    with Child("The model's reader", config.memory_bytes) as child, tempfile.TemporaryDirectory() as folder:
+        try:
+            return child.call(_inspect_model, path, Path(folder), config, seconds=config.inspect_seconds)
+        except ChildError as error:
+            raise InvalidModelError(f"The model could not be read. {error.detail}") from None
+
+
+def inspect_dataset(path: Path, config: PipelineConfig) -> DatasetDescription:
+    with Child("The dataset's reader", config.memory_bytes) as child:
+        try:
+            return child.call(_inspect_dataset, path, config, seconds=config.inspect_seconds)
+        except ChildError as error:
+            raise InvalidDatasetError(f"The dataset could not be read. {error.detail}") from None
+
+
+class Runner:
+    """A child process for one task. It warms up from the moment it is made, so make it early."""
+
+    def __init__(self, config: PipelineConfig) -> None:
+        self._child = Child("The job's process", config.memory_bytes, HUGE_PAGES)
+        self._child.warm(_warm, config)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._child.close()
+
+    def run(
+        self,
+        task: Task,
+        *,
+        on_progress: Callable[[Progress], None] | None = None,
+        builder: Builder | None = None,
+        cache: Cache | None = None,
+        cancel: threading.Event | None = None,
+        on_digest: Callable[[Path, str], None] | None = None,
+    ) -> Report:
+        """Write the task's artifacts and return its report.
+
+        A failed verification or gate is the report's `failure`. Anything else raises a `SeamlineError`.
+        `builder` and `cache` are called on threads of their own, and a build that turned out not to be
+        needed may outlast this call. `on_digest` hears the SHA-256 of files that will not change again.
+        """
+
+        def answer(question: Any) -> Any:
+            match question:
+                case ["progress", progress] if on_progress:
+                    on_progress(Progress.model_validate(progress))
+                case ["build", requests] if builder:
+                    return in_background(builder.build, [_confined_request(each, task) for each in requests])
+                case ["get", str(key), str(path)] if cache and key.isalnum():
+                    return in_background(cache.get, key, _confined(Path(path), task))
+                case ["put", str(key), str(path)] if cache and key.isalnum():
+                    return in_background(cache.put, key, _confined(Path(path), task))
+                case ["digest", str(path), str(sha256)] if on_digest and _SHA256.fullmatch(sha256):
+                    on_digest(Path(path), sha256)
+            return None
+
+        shared = (builder is not None, cache is not None)
+        seconds = task.config.job_seconds
+        return self._child.call(_run, task, *shared, seconds=seconds, answer=answer, cancel=cancel)
+
+
+def _confined(path: Path, task: Task) -> Path:
+    """A child must not make its parent, which holds secrets, touch files outside the workspace."""
+    if not path.resolve().is_relative_to(task.workspace.resolve()):
+        raise SeamlineError("The job's process named a file outside its workspace.")
+    return path
+
+
+def _confined_request(data: Any, task: Task) -> BuildRequest:
+    request = BuildRequest.model_validate(data)
+    for path in (request.onnx, request.weights, request.engine, request.timing_cache):
+        if path is not None:
+            _confined(path, task)
+    return request
+
+
+# The rest runs in the child.
+
+
+class _Parent:
+    """The builder and the cache that the parent was handed."""
+
+    def build(self, requests: Sequence[BuildRequest]) -> list[BuildResult]:
+        return list(ask_parent(["build", [request.model_dump(mode="json") for request in requests]]))
+
+    def get(self, key: str, into: Path) -> bool:
+        return bool(ask_parent(["get", key, str(into)]))
+
+    def put(self, key: str, source: Path) -> None:
+        ask_parent(["put", key, str(source)])
+
+    def report(self, progress: Progress) -> None:
+        ask_parent(["progress", progress.model_dump(mode="json")])
+
+    def tell_digest(self, path: Path, sha256: str) -> None:
+        ask_parent(["digest", str(path), sha256])
+
+
+@functools.cache
+def _local_builder(config: PipelineConfig) -> Any:
+    from seamline.pipeline.build.local import LocalBuilder
+
+    return LocalBuilder(config)
+
+
+def _warm(config: PipelineConfig) -> None:
+    _local_builder(config).warm()
+    from seamline.pipeline.entry.warm import warm
+
+    warm()
+
+
+def _run(task: Task, shared_builder: bool, shared_cache: bool) -> Report:
+    from seamline.pipeline.run import run
+
+    if task.options.kind == "plan":
+        # The process ends with its task, and a plan makes little garbage.
+        gc.disable()
+    parent = _Parent()
+    return run(
+        task,
+        _local_builder(task.config),
+        builder=parent if shared_builder else None,
+        cache=parent if shared_cache else None,
+        on_progress=parent.report,
+        on_digest=parent.tell_digest,
+    )
+
+
+def _inspect_model(path: Path, workspace: Path, config: PipelineConfig) -> Inspection:
+    from seamline.graph.describe import inspect
+
+    return inspect(path, workspace, config)
+
+
+def _inspect_dataset(path: Path, config: PipelineConfig) -> DatasetDescription:
+    from seamline.graph.samples import describe_samples
+
+    return describe_samples(path, config)

@@ -1,0 +1,84 @@
+"""The report's verdict: how much is accelerated, whether that is worth having, and what would change it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from seamline.pipeline.job import Job
+from seamline.pipeline.output.partitions import Account
+from seamline.pipeline.planning.partitions import Part
+from seamline.report.wording import count, percent
+from seamline.schema.report import REMEDIES, Fallback, Summary
+
+# With less than half of the work accelerated, no engine can make the model twice as fast.
+_WORTHWHILE_SHARE = 0.5
+_NOTABLE_SHARE = 0.02
+_ADVICE_GIVEN = 3
+_INTEGER_OPS = ("Integer", "QLinear", "DynamicQuantize", "QGemm", "QAttention", "NBits")
+_FOR_INTEGER_OPS = (
+    "The model is quantised with integer operators, which the backend does not take. Upload the float model "
+    "(with precision fp16), or one quantised in the QuantizeLinear/DequantizeLinear form."
+)
+
+
+def summarise(job: Job, account: Account, parts: Sequence[Part]) -> Summary:
+    accelerated = [partition for partition in account.partitions if partition.executor in job.backends]
+    flops = sum(partition.flops for partition in account.partitions)
+    nodes = sum(len(partition.nodes) for partition in account.partitions)
+    # A model that only moves data has no FLOPs to share, so its nodes stand in.
+    share = (
+        sum(p.flops for p in accelerated) / flops
+        if flops
+        else sum(len(p.nodes) for p in accelerated) / (nodes or 1)
+    )
+    engines = sum(part.needs_engine for part in parts)
+    worthwhile = share >= _WORTHWHILE_SHARE
+    return Summary(
+        nodes=job.inspection.description.nodes,
+        engines=engines,
+        flop_share=share,
+        weight_share=account.weight_share,
+        partitions=len(parts),
+        accelerated_partitions=len(accelerated),
+        fallback_nodes=len(account.fallbacks),
+        flops=flops,
+        weight_bytes=job.inspection.description.weight_bytes,
+        worth_compiling=worthwhile,
+        verdict=_verdict(job, engines, len(accelerated), share, len(account.fallbacks)),
+        advice=_advice(account.fallbacks, flops, worthwhile),
+    )
+
+
+def _verdict(job: Job, engines: int, accelerated: int, share: float, fallbacks: int) -> str:
+    if not accelerated:
+        built = "no engine was built" if job.compiles else "there would be no engine"
+        return f"This model is not worth compiling: all of it stays in ONNX Runtime, and {built}."
+    holders = (
+        count(engines, "engine") if engines == accelerated else count(accelerated, "accelerated partition")
+    )
+    verb = "would hold" if not job.compiles else "holds" if accelerated == 1 else "hold"
+    if not fallbacks:
+        return f"{holders} {verb} the whole model."
+    rest = f"{count(fallbacks, 'node')} {'stays' if fallbacks == 1 else 'stay'} in ONNX Runtime"
+    if share < _WORTHWHILE_SHARE:
+        little = f"{holders} {verb} only {percent(share)} of the work"
+        return f"This model is not worth compiling: {little}, and {rest}."
+    return f"{holders} {verb} {percent(share)} of the work; {rest}."
+
+
+def _advice(fallbacks: Sequence[Fallback], total: int, worthwhile: bool) -> tuple[str, ...]:
+    work: Counter[tuple[str, str]] = Counter()
+    for fallback in fallbacks:
+        work[fallback.op_type, fallback.reason] += fallback.flops
+    advice: list[str] = []
+    # A region that was only too small is a symptom: name what cut it off.
+    causes = [(key, flops) for key, flops in work.most_common() if key[1] not in ("not_worth_it", "constant")]
+    for (op_type, reason), flops in (causes or work.most_common())[:_ADVICE_GIVEN]:
+        if flops > _NOTABLE_SHARE * total or not (worthwhile or advice):
+            integer = reason.startswith("unsupported") and any(mark in op_type for mark in _INTEGER_OPS)
+            remedy = _FOR_INTEGER_OPS if integer else REMEDIES.get(reason, REMEDIES["vetoed"])
+            advice.append(
+                f"{op_type} falls back ({reason}) with {percent(flops / (total or 1))} of the work. {remedy}"
+            )
+    return tuple(advice)

@@ -1,0 +1,1 @@
+"""From an analysed graph to the partitions that are built."""

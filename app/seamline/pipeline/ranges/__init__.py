@@ -1,0 +1,1 @@
+"""The ranges of the inputs, and the bounds that follow from them."""

@@ -1,0 +1,113 @@
+import pytest
+
+from seamline.report.gates import evaluate
+from seamline.schema.manifest import REMAINDER
+from seamline.schema.options import Gates
+from seamline.schema.report import Verification
+from tests.report.reports import ENGINE, chain, measured
+
+PLAN = {"kind": "plan", "artifact_bytes": {}, "verification": Verification(outcome="impossible")}
+
+
+def judge(report, baseline=None, **gate):
+    (result,) = evaluate(Gates(**gate), report, baseline)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("gate", "holds", "breaks", "actual"),
+    [
+        ("min_flop_share", 0.96, 0.961, 0.96),
+        ("max_engines", 2, 0, 2),
+        ("max_error", 1e-4, 0, 1e-4),
+        ("max_artifact_bytes", 2000, 1999, 2000),
+        ("max_latency_ms", 4, 3.9, 4),
+        ("min_speedup", 3, 3.1, 3),
+    ],
+)
+def test_a_limit_holds_up_to_and_including_its_value(gate, holds, breaks, actual):
+    report = chain(measurement=measured(4))
+    assert judge(report, **{gate: holds}).passed
+    result = judge(report, **{gate: breaks})
+    assert (result.passed, result.limit, result.actual) == (False, breaks, actual)
+
+
+def test_every_gate_of_the_options_is_judged_and_none_that_was_not_set():
+    limits = dict.fromkeys(Gates.model_fields, 1) | {"no_fallback_ops": ["X"], "no_regression_against": "j"}
+    assert [result.gate for result in evaluate(Gates(**limits), chain(), None)] == list(Gates.model_fields)
+    assert evaluate(Gates(), chain(), None) == ()
+
+
+@pytest.mark.parametrize(
+    "gate", ["max_error", "max_artifact_bytes", "max_latency_ms", "min_speedup", "no_regression_against"]
+)
+def test_a_gate_that_cannot_be_evaluated_fails(gate):
+    result = judge(chain(**PLAN), **{gate: "j1" if gate == "no_regression_against" else 10**9})
+    assert (result.passed, result.actual) == (False, None)
+    assert "cannot be evaluated" in result.detail
+
+
+def test_a_failed_share_names_what_fell_back():
+    assert "NonZero, for the reason 'unsupported'" in judge(chain(), min_flop_share=1).detail
+
+
+@pytest.mark.parametrize("spelling", ["NonZero", "nonzero", "ai.onnx::NonZero"])
+def test_an_operator_that_must_not_fall_back_is_found_however_it_is_spelt(spelling):
+    result = judge(chain(), no_fallback_ops=["Conv", spelling])
+    assert (result.passed, result.actual) == (False, {"NonZero": 1})
+
+
+def test_an_operator_that_the_model_lacks_is_pointed_out():
+    result = judge(chain(), no_fallback_ops=["Conv", "MatMull"])
+    assert result.passed
+    assert result.detail.endswith("The model has no MatMull.")
+
+
+@pytest.mark.parametrize("outcome", ["passed", "failed", "inconclusive", "impossible"])
+@pytest.mark.parametrize("executed", [True, False])
+def test_only_what_really_happened_passes(outcome, executed):
+    report = chain(verification=Verification(outcome=outcome, engines_executed=executed))
+    assert judge(report, verification_passed=True).passed == (outcome == "passed")
+    assert judge(report, engines_executed=True).passed == executed
+
+
+@pytest.mark.parametrize(
+    ("after", "complaint"),
+    [
+        (chain([(ENGINE, 9, {}), (REMAINDER, 1, {})]), "work fell from 96% to 90%"),
+        (chain([(ENGINE, 32, {})] * 3 + [(REMAINDER, 4, {})]), "engines rose from 2 to 3"),
+        (chain(verification=Verification(outcome="inconclusive")), "from passed to inconclusive"),
+        (chain(verification=Verification(outcome="passed", max_abs_error=3e-4)), "error rose"),
+        (chain(artifact_bytes={"bundle.zip": 2300}), "bundle grew"),
+        (chain(measurement=measured(4.5)), "p50 rose from 4 to 4.5 ms"),
+        (chain(measurement=measured(1, "GPU B")), "cannot be evaluated"),
+        (chain(), "cannot be evaluated"),
+    ],
+)
+def test_a_regression_is_named(after, complaint):
+    result = judge(after, chain(measurement=measured(4)), no_regression_against="j1")
+    assert not result.passed
+    assert complaint in result.detail
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        chain(measurement=measured(4.3), artifact_bytes={"bundle.zip": 2100}),
+        chain([(ENGINE, 1, {})] * 3, measurement=measured(4)),
+        chain(**PLAN),
+    ],
+    ids=["noise", "more engines that hold more work", "a plan"],
+)
+def test_what_is_no_regression(after):
+    assert judge(after, chain(measurement=measured(4)), no_regression_against="j1").passed
+
+
+@pytest.mark.parametrize(
+    ("baseline", "complaint"),
+    [(chain(**PLAN), "is a plan"), (chain(verification=Verification(outcome="failed")), "made no bundle")],
+)
+def test_a_job_without_a_bundle_is_no_baseline_for_a_compile(baseline, complaint):
+    result = judge(chain(), baseline, no_regression_against="j1")
+    assert (result.passed, result.actual) == (False, None)
+    assert complaint in result.detail
