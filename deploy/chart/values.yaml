@@ -17,7 +17,7 @@ settings:
   SEAMLINE_BLOB_URL: ""
   SEAMLINE_DEFAULT_BACKEND: tensorrt
 
-# What a stopping worker gives its jobs before it hands them back.
+# What a stopping worker gives its jobs before it returns them to the queue.
 drainSeconds: 300
 
 api:

@@ -71,5 +71,5 @@ def test_bench_on_a_gpu_times_the_engines_and_their_onnx(cut, monkeypatch):
 
 def test_bench_does_not_guess_an_unbounded_shape(tmp_path):
     made = make_bundle(tmp_path, [Part("g(float[n] x) => (float[n] y) { y = Neg(x) }")], ["y"])
-    with pytest.raises(InputError, match="usual shape of 'x' cannot be guessed"):
+    with pytest.raises(InputError, match="The shape of 'x' cannot be guessed"):
         seamline("bench", made.path, "--device", "cpu")

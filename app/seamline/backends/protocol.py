@@ -36,7 +36,7 @@ class Extents(Protocol):
     """The sizes within one profile."""
 
     def extent(self, dim: Dim) -> tuple[int, int, int] | None:
-        """The least, usual and greatest value of a size in `analysis.dims`; None where nothing bounds it."""
+        """The min, opt and max of a size in `analysis.dims`; None where nothing bounds it."""
 
 
 @dataclass(frozen=True)

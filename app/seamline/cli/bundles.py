@@ -29,7 +29,8 @@ Inputs = Annotated[
     Path | None, typer.Option("--inputs", "--samples", "-i", metavar="FILE.npz", help="An array per input.")
 ]
 Device = Annotated[
-    Where, typer.Option(case_sensitive=False, help="'gpu' insists on the engines; 'cpu' runs the ONNX parts.")
+    Where,
+    typer.Option(case_sensitive=False, help="'gpu' insists on the engines; 'cpu' uses only ONNX Runtime."),
 ]
 
 
@@ -86,7 +87,7 @@ def bench(
     device: Device = Where.AUTO,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Time a bundle. Without --inputs, it runs on made-up ones of the usual shapes."""
+    """Time a bundle. Without --inputs, it runs on generated inputs at the opt shapes."""
     from seamline.cli.terminal import show_table
     from seamline.report.wording import size
     from seamline.runtime.feeds import read_arrays

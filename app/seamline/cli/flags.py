@@ -68,7 +68,7 @@ class Flags:
     exclude_ops: Annotated[Many, _build("--exclude-op", "OP", "Leave an operator to ONNX Runtime.")] = None
     exclude_nodes: Annotated[Many, _build("--exclude-node", "NAME", "Likewise a node; * and ? match.")] = None
     min_partition_size: Annotated[
-        int | None, _build("--min-partition-size", "N", "Keep regions by their count of nodes, not by cost.")
+        int | None, _build("--min-partition-size", "N", "The fewest nodes in an accelerated partition.")
     ] = None
     require_full: Annotated[bool | None, _build("--require-full", "", "Fail on any fallback.")] = None
     rewrite: Annotated[bool | None, _build("--rewrite/--no-rewrite", "", "Fold and rewrite nodes.")] = None

@@ -1,4 +1,4 @@
-"""FLOPs per node and bytes per tensor, at the usual shapes. A multiply-add is two FLOPs."""
+"""FLOPs per node and bytes per tensor, at the opt shapes. A multiply-add is two FLOPs."""
 
 from __future__ import annotations
 

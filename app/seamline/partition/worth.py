@@ -22,11 +22,11 @@ class Worth:
 
     def judge(self, group: Group) -> Refusal | None:
         nodes = group.own_nodes
-        region = f"Its region of {len(nodes)} node{'s' * (len(nodes) != 1)}"
+        subject = f"Its partition of {len(nodes)} node{'s' * (len(nodes) != 1)}"
         if self._least_nodes is not None:
             small = len(nodes) < self._least_nodes
             return (
-                Refusal("too_small", f"{region} is below min_partition_size {self._least_nodes}.")
+                Refusal("too_small", f"{subject} is below min_partition_size {self._least_nodes}.")
                 if small
                 else None
             )
@@ -38,4 +38,4 @@ class Worth:
         if flops >= crossing * _FLOPS_PER_BYTE + self._launch:
             return None
         price = f"a launch and {crossing:,} bytes across its boundary"
-        return Refusal("not_worth_it", f"{region} does {flops:,} FLOPs, too few to pay for {price}.")
+        return Refusal("not_worth_it", f"{subject} does {flops:,} FLOPs, too few to pay for {price}.")

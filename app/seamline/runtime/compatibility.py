@@ -10,7 +10,7 @@ from seamline.runtime.device import capability_number
 from seamline.schema.device import Device
 from seamline.schema.manifest import Toolchain
 
-_OTHERWISE = "compile again for this machine, or run the ONNX parts with the device 'cpu'"
+_OTHERWISE = "compile again for this machine, or run in ONNX Runtime with the device 'cpu'"
 
 
 def check_compatible(toolchain: Toolchain, installed: str | None, device: Device | None) -> None:

@@ -34,7 +34,7 @@ def load(
 ) -> Session:
     """Load a bundle.zip, or a folder that it was unpacked into, after checking its hashes.
 
-    `device`: 'auto' runs the engines if there is a GPU, 'gpu' insists on it, 'cpu' runs the ONNX parts.
+    `device`: 'auto' runs the engines if there is a GPU, 'gpu' insists on it, 'cpu' uses only ONNX Runtime.
     `strict`: a call outside an engine's profiles raises, rather than running that partition's ONNX.
     """
     with contextlib.ExitStack() as stack:
@@ -70,7 +70,9 @@ def uses_gpu(manifest: Manifest, choice: DeviceChoice) -> bool:
     backends = {partition.executor for partition in manifest.partitions if has_engine(partition)}
     if device is None and choice == "auto":
         if backends:
-            logger.warning("No GPU was found: the engines are not used, and the ONNX parts run on the CPU.")
+            logger.warning(
+                "No GPU was found: every partition runs in ONNX Runtime on the CPU, not as an engine."
+            )
         return False
     for toolchain in manifest.provenance.toolchains:
         if toolchain.backend in backends:

@@ -1,4 +1,4 @@
-"""Made-up inputs at a bundle's usual shapes, for timing it when no real ones are at hand."""
+"""Made-up inputs at a bundle's opt shapes, for timing it when no real ones are at hand."""
 
 from __future__ import annotations
 
@@ -33,9 +33,7 @@ def usual_feeds(manifest: Manifest) -> dict[str, Any]:
         shape = shapes.get(tensor.name, _resolved(tensor, dims))
         if dtype is None or dtype.kind == "O" or shape is None:
             unknown = "shape" if shape is None else "contents"
-            raise InputError(
-                f"The usual {unknown} of '{tensor.name}' cannot be guessed. Give --inputs FILE.npz."
-            )
+            raise InputError(f"The {unknown} of '{tensor.name}' cannot be guessed. Give --inputs FILE.npz.")
         if tensor.name in values:
             feeds[tensor.name] = np.array(values[tensor.name], dtype).reshape(shape)
         else:

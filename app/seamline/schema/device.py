@@ -22,7 +22,7 @@ class Latency(Frozen):
 
 
 class Measurement(Frozen):
-    """Taken at the usual shapes, never estimated."""
+    """Taken at the opt shapes, never estimated."""
 
     device: Device
     latency: Latency

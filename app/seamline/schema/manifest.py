@@ -26,12 +26,12 @@ class Partition(Frozen):
     outputs: tuple[Tensor, ...]
     onnx: str | None = Field(description="Its path in the bundle. Null in a plan.")
     engine: str | None = Field(description="Its path in the bundle. Null where there is none.")
-    built_from: str | None = absent("Where `onnx` is an FP32 twin: the graph that the backend was given.")
+    built_from: str | None = absent("The BF16 graph that was built, where `onnx` is its FP32 version.")
     engine_bytes: int | None = None
     precision: Precision = "fp32"
-    flops: int = Field(0, description="At the usual shapes.")
+    flops: int = Field(0, description="At the opt shapes.")
     weight_bytes: int = 0
-    boundary_bytes: int = Field(0, description="Of its inputs and outputs, at the usual shapes.")
+    boundary_bytes: int = Field(0, description="Of its inputs and outputs, at the opt shapes.")
     operators: dict[str, int] = {}
     metadata: dict[str, JsonValue] = Field({}, description="From the backend's review.")
     measurement: Measurement | None = absent()

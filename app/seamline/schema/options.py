@@ -87,9 +87,9 @@ class Options(Ranges):
         {}, description="The backend's own options; with several backends, keyed by backend."
     )
     profiles: Items[Ranges] = Field(
-        (), max_length=16, description="Further profiles. Each inherits the bounds that it does not name."
+        (), max_length=16, description="Further profiles. Each inherits the ranges that it does not name."
     )
-    headroom: float = Field(2.0, ge=1, le=1000, description="The factor that widens observed inner bounds.")
+    headroom: float = Field(2.0, ge=1, le=1000, description="The factor that widens ranges seen on samples.")
     override_inputs: ByName[InputOverride] = {}
     targets: Annotated[Items[Target], AfterValidator(_distinct)] = Field(
         (), max_length=16, description="Compute capabilities, like 'sm89'."
@@ -100,7 +100,7 @@ class Options(Ranges):
     exclude_ops: Items[str] = ()
     exclude_nodes: Items[str] = Field((), description="Names, or patterns with * and ?.")
     min_partition_size: int | None = Field(
-        None, ge=1, description="When given, this count of nodes decides whether a region is kept, not cost."
+        None, ge=1, description="The fewest nodes in an accelerated partition. Default: cost decides."
     )
     split_data_dependent: bool = Field(True, description="Cut around shapes that depend on data.")
     require_full: bool = Field(False, description="Fail, listing every obstacle, if anything falls back.")

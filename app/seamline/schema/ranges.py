@@ -16,12 +16,10 @@ Extent = Annotated[int, Field(ge=0, le=MAX_EXTENT)]
 Number = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
-def _check_order(low: Sequence[int], usual: Sequence[int], high: Sequence[int]) -> None:
-    if not len(low) == len(usual) == len(high):
-        raise ValueError(
-            f"min, opt and max need one length, but have {len(low)}, {len(usual)} and {len(high)}"
-        )
-    for axis, (a, b, c) in enumerate(zip(low, usual, high, strict=True)):
+def _check_order(low: Sequence[int], opt: Sequence[int], high: Sequence[int]) -> None:
+    if not len(low) == len(opt) == len(high):
+        raise ValueError(f"min, opt and max need one length, but have {len(low)}, {len(opt)} and {len(high)}")
+    for axis, (a, b, c) in enumerate(zip(low, opt, high, strict=True)):
         if not a <= b <= c:
             place = f" on axis {axis}" if len(low) > 1 else ""
             cause = f"min {a} is above max {c}" if a > c else f"opt {b} is outside {a}..{c}"
@@ -48,7 +46,7 @@ class DimRange(Strict):
 
 
 class ShapeRange(Strict):
-    """The smallest, usual and largest shape of a tensor. `opt` defaults to `max`."""
+    """The min, opt and max shape of a tensor. `opt` defaults to `max`."""
 
     min: Items[Extent]
     opt: Items[Extent]
@@ -61,7 +59,7 @@ class ShapeRange(Strict):
 
 
 class ValueRange(Strict):
-    """The smallest, usual and largest contents of a tensor that sets a shape, flattened."""
+    """The min, opt and max contents of a tensor that sets a shape, flattened."""
 
     min: Items[Number]
     opt: Items[Number]

@@ -22,7 +22,7 @@ class Failure(Frozen):
 class Summary(Frozen):
     nodes: int = Field(description="In the uploaded model.")
     engines: int = Field(description="Built, or in a plan expected.")
-    flop_share: float = Field(description="Of the work at the usual shapes, in accelerated partitions.")
+    flop_share: float = Field(description="Of the work at the opt shapes, in accelerated partitions.")
     weight_share: float = 0.0
     partitions: int = 0
     accelerated_partitions: int = 0

@@ -3,7 +3,7 @@
 import { code, h, soft, table } from "./dom.js";
 import { shape } from "./words.js";
 
-const BOUNDS = { min: "Smallest", opt: "Usual", max: "Largest" };
+const BOUNDS = ["min", "opt", "max"];
 // Exporters' words for "any size". As on the server, such an axis is called `input[axis]`.
 const UNNAMED = /^(\?|\*|-1|none|null|unknown)$/i;
 
@@ -12,10 +12,10 @@ export function shapesForm(inputs, given) {
     const box = (bound) => h("input", {
       type: "number", min: 0, step: 1, placeholder: bound, value: given[symbol]?.[bound] ?? "", "aria-label": `${symbol} ${bound}`,
     });
-    return { symbol, users: [...users], boxes: Object.keys(BOUNDS).map(box) };
+    return { symbol, users: [...users], boxes: BOUNDS.map(box) };
   });
   const ranges = h("div", { class: "pad ranges" },
-    ["Dimension", ...Object.values(BOUNDS)].map((title) => h("b", { class: "soft small" }, title)),
+    ["Dimension", ...BOUNDS].map((title) => h("b", { class: "soft small" }, title)),
     rows.map(({ symbol, users, boxes }) => [h("span", {}, code(symbol), " ", soft(usedBy(users))), boxes]));
   const described = inputs.map((input) => [code(input.name), input.dtype, code(shape(input.shape))]);
   const hint = rows.length
@@ -51,6 +51,6 @@ function range({ symbol, boxes }) {
   const [min, opt, max] = boxes.map((box) => (box.value === "" ? undefined : Number(box.value)));
   const filled = [min, opt, max].filter((bound) => bound !== undefined);
   if (filled.length < 2) return filled.map((only) => [symbol, only]);
-  if (min === undefined || max === undefined) throw new Error(`Give "${symbol}" both a smallest and a largest size.`);
+  if (min === undefined || max === undefined) throw new Error(`Give "${symbol}" both a min and a max.`);
   return [[symbol, { min, opt, max }]];
 }
