@@ -31,7 +31,7 @@ import onnx.parser
 
 ENDED = ("succeeded", "failed", "cancelled")
 ARTIFACTS = {"bundle.zip", "partitioned.onnx", "report.json", "report.html"}
-PATIENCE = 1800
+TIMEOUT = 1800
 # Longer than the default SEAMLINE_WORKER_TIMEOUT_SECONDS, so that a frozen worker is taken for dead.
 FREEZE_SECONDS = 25
 
@@ -74,7 +74,7 @@ class Client:
         self.server_errors: list[str] = []
 
     def call(self, method: str, path: str, **request: object) -> httpx.Response:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         for url in itertools.cycle(random.sample(self.urls, len(self.urls))):
             with contextlib.suppress(httpx.TransportError):
                 answer = self.http.request(method, url + path, **request)
@@ -168,7 +168,7 @@ def run_job(client: Client, number: int) -> str:
     model_id = client.call("POST", "/v1/models", content=model(number)).json()["id"]
     request = {"model_id": model_id, "exclude_ops": ["Sin"], "min_partition_size": 1}
     job = client.call("POST", "/v1/jobs", json=request, headers={"Idempotency-Key": str(number)}).json()
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while job["state"] not in ENDED and time.monotonic() < deadline:
         job = client.call("GET", f"/v1/jobs/{job['id']}", params={"wait": 10}).json()
     return job["id"]

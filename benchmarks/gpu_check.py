@@ -21,12 +21,12 @@ from typing import Any
 import numpy as np
 
 from seamline import optimize
-from seamline.backends.tensorrt.editions import EDITIONS, RTX, STANDARD
 from seamline.errors import SeamlineError
+from seamline.nvidia.cuda import Gpu
+from seamline.nvidia.device import find_device
+from seamline.nvidia.editions import EDITIONS, RTX, STANDARD
+from seamline.nvidia.library import load_library
 from seamline.runtime import load
-from seamline.runtime.cuda import Gpu
-from seamline.runtime.device import find_device
-from seamline.runtime.library import load_library
 from seamline.runtime.loading import open_program
 from seamline.runtime.program import has_engine
 from seamline.runtime.timing import summarise, time_calls

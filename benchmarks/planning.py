@@ -15,7 +15,7 @@ import onnx
 
 import seamline
 from seamline.graph.collector import collector_paused
-from seamline.partition.narrow import Link, narrow
+from seamline.partition.boundaries import Link, minimise_boundaries
 from seamline.partition.search import Problem, search
 
 TAKEN = ["Add", "Mul", "Relu", "MatMul"]
@@ -60,7 +60,7 @@ def write_model(nodes, ends, path):
 
 
 def time_search(nodes):
-    """Seconds, with the narrowing of boundaries, and the count of accelerated partitions."""
+    """Seconds, with the minimising of boundaries, and the count of accelerated partitions."""
     problem = Problem(
         [int(op != "Sin") for op, _ in nodes], [set(producers) - {-1} for _, producers in nodes]
     )
@@ -72,7 +72,7 @@ def time_search(nodes):
     start = time.perf_counter()
     with collector_paused():  # As in a job.
         stages = search(problem)
-        narrow(problem, stages, links)
+        minimise_boundaries(problem, stages, links)
     return time.perf_counter() - start, sum(stages.kinds)
 
 

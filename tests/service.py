@@ -21,12 +21,12 @@ from seamline.store import Store
 from tests.store.backing import fresh_backing, settings_from
 
 SEAMLINE = str(Path(sys.executable).with_name("seamline"))
-PATIENCE = 180
+TIMEOUT = 180
 
 
 def wait_until(condition, what):
     """The first true value of `condition()`."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (value := condition()):
         assert time.monotonic() < deadline, f"Gave up waiting for {what}."
         time.sleep(0.05)
@@ -73,7 +73,7 @@ class Service:
     def stop(self):
         """SIGTERM. Returns the exit status."""
         self.process.send_signal(signal.SIGTERM)
-        return self.process.wait(PATIENCE)
+        return self.process.wait(TIMEOUT)
 
     def restart(self):
         self.kill()
@@ -81,12 +81,12 @@ class Service:
 
     def client(self, key=None):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        return httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
+        return httpx.Client(base_url=self.url, headers=headers, timeout=TIMEOUT, trust_env=False)
 
     def command(self, *arguments):
         """Run `seamline ...` with the service's settings."""
         return subprocess.run(
-            [SEAMLINE, *arguments], env=self.environment, capture_output=True, text=True, timeout=PATIENCE
+            [SEAMLINE, *arguments], env=self.environment, capture_output=True, text=True, timeout=TIMEOUT
         )
 
     def open_store(self):

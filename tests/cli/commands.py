@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 
-from tests.service import PATIENCE, SEAMLINE
+from tests.service import SEAMLINE, TIMEOUT
 
 
 def start(*arguments, stderr=subprocess.PIPE, **variables):
@@ -23,7 +23,7 @@ def start(*arguments, stderr=subprocess.PIPE, **variables):
 
 def finish(process):
     try:
-        stdout, stderr = process.communicate(timeout=PATIENCE)
+        stdout, stderr = process.communicate(timeout=TIMEOUT)
     finally:
         process.kill()
     assert "Traceback" not in (stderr or "")

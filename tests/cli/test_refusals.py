@@ -9,7 +9,7 @@ import pytest
 from tests.cli.commands import seamline
 from tests.client.models import save_gapped
 from tests.report.test_folder import REPORTS, VERDICTS, failure, fill, left
-from tests.service import PATIENCE, SEAMLINE, running_service
+from tests.service import SEAMLINE, TIMEOUT, running_service
 
 GATE = "gates:\n  no_regression_against: out/report.json\n"
 
@@ -74,7 +74,7 @@ def test_the_recipe_in_the_docs_fails_until_there_is_a_baseline_and_then_applies
                 "SEAMLINE_SERVER": service.url,
                 "BRANCH": "topic",
             }
-            return subprocess.run(["/bin/sh", "-c", script], env=variables, timeout=PATIENCE).returncode
+            return subprocess.run(["/bin/sh", "-c", script], env=variables, timeout=TIMEOUT).returncode
 
         assert run(gated, 4) == 2
         assert "--no-regression-against is empty" in failure(out)

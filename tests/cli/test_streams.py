@@ -15,7 +15,7 @@ from seamline.cli.terminal import show_table
 from seamline.report.wording import printable, printable_json, printable_lines
 from tests.cli.commands import seamline
 from tests.client.models import save_gapped
-from tests.service import PATIENCE, running_service
+from tests.service import TIMEOUT, running_service
 
 NAME = "::error::a\n::error::b\r\x1b[2J\x9b\u2028 ##[error]c ##vso[task.complete] ##teamcity[d]"
 PIECES = [
@@ -114,7 +114,7 @@ def test_the_output_of_a_child_that_failed_is_printed_as_text():
         "try: Child('The builder').call(write_and_fail, seconds=180)\n"
         "except Exception: sys.exit(7)"
     )
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=PATIENCE)
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=TIMEOUT)
     assert (result.returncode, b"teamcity" in result.stderr) == (7, True)
     assert_is_text(result.stderr.decode())
 

@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from seamline.client import Client
 from tests.client.models import OPTIONS, save_gapped
-from tests.service import PATIENCE, running_service
+from tests.service import TIMEOUT, running_service
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 OFFLINE = [
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.skipif(not CHROMIUM and os.environ.get("CI") != "true",
 @pytest.fixture(scope="module")
 def browser():
     assert CHROMIUM, "CI must have Chromium on its PATH."
-    expect.set_options(timeout=PATIENCE * 1000)
+    expect.set_options(timeout=TIMEOUT * 1000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
 
@@ -38,7 +38,7 @@ def browser():
 def page(browser):
     with browser.new_context() as context:
         page = context.new_page()
-        page.set_default_timeout(PATIENCE * 1000)
+        page.set_default_timeout(TIMEOUT * 1000)
         page.errors = []
         page.on("console", lambda message: message.type == "error" and page.errors.append(message.text))
         page.on("pageerror", lambda error: page.errors.append(str(error)))

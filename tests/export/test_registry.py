@@ -1,9 +1,9 @@
 import pytest
 
 from seamline.backends.registry import backend_options
-from seamline.backends.tensorrt.editions import Edition
 from seamline.errors import InvalidOptionsError
 from seamline.export.registry import check_exports, with_export_needs
+from seamline.nvidia.editions import Edition
 from seamline.schema.description import ModelDescription
 from seamline.schema.options import Options
 from seamline.schema.tensor import Tensor

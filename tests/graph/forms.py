@@ -93,20 +93,24 @@ def packed(name, pack):
     FORMS[name] = write
 
 
-LITTER = {"__MACOSX/out/._model.onnx": b"\0\5\x16\7", "out/._model.onnx": b"\0\5\x16\7", "out/.DS_Store": b""}
+SYSTEM_FILES = {
+    "__MACOSX/out/._model.onnx": b"\0\5\x16\7",
+    "out/._model.onnx": b"\0\5\x16\7",
+    "out/.DS_Store": b"",
+}
 
 packed("bare", lambda: plain().SerializeToString())
 packed("gzip", lambda: gzip.compress(plain().SerializeToString(), mtime=0))
 packed("zip", lambda: zipped(with_external_data()))
 packed("zip_stored", lambda: zipped(with_external_data(), zipfile.ZIP_STORED))
 packed("zip_subfolder", lambda: zipped(with_external_data("export/v1/", "weights/w.bin")))
-packed("zip_macos_litter", lambda: zipped(with_external_data("out/") | LITTER))
+packed("zip_macos_system_files", lambda: zipped(with_external_data("out/") | SYSTEM_FILES))
 packed("zip_backslashes", lambda: zipped(with_external_data("out\\", "weights\\w.bin")))
 packed("zip_other_case", lambda: zipped(with_external_data("", "Weights.bin", "weights.BIN")))
 packed("zip_decomposed_name", lambda: zipped(with_external_data("", "\u00e9.bin", "e\u0301.bin")))
 packed("zip_no_suffix", lambda: zipped({"model.pb": plain().SerializeToString(), "README": b"Hello"}))
 packed("tar", lambda: tarred(with_external_data("./")))
-packed("tar_gz", lambda: gzip.compress(tarred(with_external_data("out/", "./w.bin") | LITTER), mtime=0))
+packed("tar_gz", lambda: gzip.compress(tarred(with_external_data("out/", "./w.bin") | SYSTEM_FILES), mtime=0))
 packed("tar_bz2", lambda: bz2.compress(tarred(with_external_data())))
 packed("tar_xz", lambda: lzma.compress(tarred(with_external_data())))
 packed("opset_7", lambda: plain(opset=7, ir_version=4).SerializeToString())

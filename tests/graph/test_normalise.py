@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seamline.errors import InvalidModelError
-from seamline.graph.lineage import origins
 from seamline.graph.mapped import MappedTensor
 from seamline.graph.normalise import normalise, tidy
+from seamline.graph.origins import origins
 from seamline.schema.config import PipelineConfig
 from tests.graph.forms import FORMS, X, assert_same, parse
 from tests.graph.running import CONFIG, loaded, run
@@ -35,7 +35,7 @@ def operators(graph):
     return [node.op_type for node in graph]
 
 
-def lineage(graph):
+def all_origins(graph):
     return {item.name: set(origins(item)) for item in (*graph, *graph.initializers.values())}
 
 
@@ -63,7 +63,7 @@ def test_inlined_nodes_stand_for_their_call(normalised):
         "F (x) => (y) { k = Constant<value_float = 2.0>()  [mul] a = Mul(x, k)  [call] y = f.G(a) }"
     )
     graph = normalised(text + function("G (x) => (y) { [abs] y = Abs(x) }"), {"x": X}, fold=False)
-    assert lineage(graph) == {
+    assert all_origins(graph) == {
         f"{call}/{name}": {call} for call in ("one", "two") for name in ("mul", "call/abs", "k")
     }
     assert [node.outputs[0].name for node in graph] == ["one/a", "a", "two/a", "y"]
@@ -110,19 +110,19 @@ def test_without_folding_only_constants_and_dead_nodes_go(normalised):
     text = f"""{X_TO_Y} <float unused = {{1}}> {{ [c] k = Constant<value_float = 2.0>()  [neg] m = Neg(k)
         [dead] d = Abs(x)  [p] a = Mul(x, m)  [q] b = Mul(x, m)  [add] y = Add(a, b) }}"""
     graph = normalised(text, {"x": X}, fold=False)
-    assert lineage(graph) == {"k": {"c"}, "neg": {"neg"}, "p": {"p"}, "q": {"q"}, "add": {"add"}}
+    assert all_origins(graph) == {"k": {"c"}, "neg": {"neg"}, "p": {"p"}, "q": {"q"}, "add": {"add"}}
 
 
 def test_a_folded_constant_keeps_its_name_and_stands_for_all_that_made_it(normalised):
     text = f"""{X_TO_Y} <float[2] w = {{1, 2}}> {{ [c] k = Constant<value_float = 2.0>()  [mul] m = Mul(w, k)
         [split] p, q = Split<num_outputs = 2>(m)  [add] y = Add(x, q) }}"""
-    assert lineage(normalised(text, {"x": X})) == {"add": {"add"}, "q": {"c", "mul", "split"}}
+    assert all_origins(normalised(text, {"x": X})) == {"add": {"add"}, "q": {"c", "mul", "split"}}
 
 
-def test_twins_merge_and_the_survivor_stands_for_both(normalised):
+def test_common_subexpressions_merge_and_the_survivor_stands_for_both(normalised):
     text = f"""{X_TO_Y} {{ [c1] j = Constant<value_float = 2.0>()  [c2] k = Constant<value_float = 2.0>()
         [p] a = Mul(x, j)  [q] b = Mul(x, k)  [add] y = Add(a, b) }}"""
-    assert lineage(normalised(text, {"x": X})) == {"j": {"c1"}, "p": {"p", "q", "c2"}, "add": {"add"}}
+    assert all_origins(normalised(text, {"x": X})) == {"j": {"c1"}, "p": {"p", "q", "c2"}, "add": {"add"}}
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_nodes_that_may_differ_are_neither_merged_nor_folded(pair, normalised):
     assert len(normalised(text)) == 3
 
 
-def test_twin_outputs_both_keep_their_names(normalised):
+def test_equal_outputs_both_keep_their_names(normalised):
     graph = normalised("g (float[2,4] x) => (float[2,4] b, float[2,4] a) { a = Neg(x) b = Neg(x) }", {"x": X})
     assert [value.name for value in graph.outputs] == ["b", "a"]
 
@@ -188,7 +188,7 @@ def test_a_large_folded_weight_is_kept_on_disk(normalised):
 def test_a_tied_weight_is_not_stored_twice(normalised):
     assert list(normalised(parse(TRANSPOSED % "MatMul(a, w)", w=BIG)).initializers) == ["w"]
     aliased = parse(TRANSPOSED.replace("t = Transpose", "[alias] t = Identity") % "MatMul(a, w)", w=BIG)
-    assert lineage(normalised(aliased))["w"] == {"alias"}
+    assert all_origins(normalised(aliased))["w"] == {"alias"}
 
 
 def test_folding_stops_at_the_limit(normalised):
@@ -209,14 +209,14 @@ def test_a_constant_condition_leaves_one_branch_and_loses_no_origin(flag, expect
     graph = normalised(text, {"x": X})
     assert operators(graph) == expected
     assert [value.name for value in graph.outputs] == ["y", "z"]
-    assert set().union(*lineage(graph).values()) == {"not", "abs", "if"}
+    assert set().union(*all_origins(graph).values()) == {"not", "abs", "if"}
 
 
 def test_a_constant_that_only_a_body_folds_keeps_its_origin(normalised):
     text = """g (float[2,4] x, bool c) => (float[2,4] y) { [c] k = Constant<value_float = 2.0>()
         [if] y = If(c) <then_branch = t () => (float[2,4] p) { m = Neg(k)  p = Mul(x, m) },
                         else_branch = e () => (float[2,4] p) { p = Neg(x) }> }"""
-    assert lineage(normalised(text, {"x": X, "c": np.array(True)})) == {"if": {"if", "c"}}
+    assert all_origins(normalised(text, {"x": X, "c": np.array(True)})) == {"if": {"if", "c"}}
 
 
 def test_tidy_works_in_place_on_what_a_rewrite_leaves(tmp_path):
@@ -268,4 +268,4 @@ def test_random_graphs_keep_their_numbers_and_every_live_node(tmp_path_factory, 
     onnx.checker.check_model(ir.to_proto(result))
     feeds = {"x": np.float32([0.5, -7]), "c": np.array(False)}
     assert_same(run(result, feeds), run(normalise(model, CONFIG, fold=False), feeds))
-    assert set().union(*lineage(result.graph).values()) == needs[names[-1]] | needs[names[-2]]
+    assert set().union(*all_origins(result.graph).values()) == needs[names[-1]] | needs[names[-2]]

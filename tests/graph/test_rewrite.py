@@ -3,7 +3,7 @@ import onnx_ir as ir
 import pytest
 
 from seamline.graph.draft import require
-from seamline.graph.lineage import add_origins, origins
+from seamline.graph.origins import add_origins, origins
 from seamline.graph.rewrite import Rule, apply_rules
 
 
@@ -59,7 +59,7 @@ def test_a_rule_that_gives_up_leaves_no_trace_and_the_next_one_runs():
     assert [each.rule for each in apply_rules(model, [rule(None, give_up), NEGATE])] == [NEGATE] * 2
 
 
-def test_what_a_rewrite_leaves_dead_passes_on_its_lineage():
+def test_what_a_rewrite_leaves_dead_passes_on_its_origins():
     model = model_of("g (float[N] x) => (float[N] y) <float c = {-1}> { t = Mul(x, c) y = Neg(t) }")
     add_origins(model.graph.initializers["c"], ["folded"])
     (applied,) = apply_rules(

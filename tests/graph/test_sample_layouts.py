@@ -35,8 +35,8 @@ def as_sent(folder, files):
 
 
 def from_a_mac(files):
-    litter = {"set/.DS_Store": b"junk"} | {f"__MACOSX/set/._{name}": b"junk" for name in files}
-    return {f"./set/{name}": data for name, data in files.items()} | litter | {"set/._a.npz": b"junk"}
+    system_files = {"set/.DS_Store": b"junk"} | {f"__MACOSX/set/._{name}": b"junk" for name in files}
+    return {f"./set/{name}": data for name, data in files.items()} | system_files | {"set/._a.npz": b"junk"}
 
 
 def from_windows(files):
@@ -218,7 +218,7 @@ def test_the_limits_hold_for_each_layout(layout, packing, limit, tmp_path):
         describe_samples(PACKINGS[packing](tmp_path, LAYOUTS[layout]), PipelineConfig(**limit))
 
 
-def test_compressed_litter_counts_against_the_limit(tmp_path):
+def test_compressed_system_files_count_against_the_limit(tmp_path):
     path = write(tmp_path, gzip.compress(tarred(LAYOUTS["npz"] | {".DS_Store": bytes(10**7)})))
     with pytest.raises(LimitError, match="SEAMLINE_MAX_UNPACKED_BYTES"):
         describe_samples(path, PipelineConfig(max_unpacked_bytes=10**6))

@@ -41,7 +41,7 @@ def test_one_npz_is_one_sample(write, stored):
     np.testing.assert_array_equal(read.samples[0].arrays["x"], X, strict=True)
 
 
-def test_a_zip_of_samples_is_read_in_natural_order_without_its_litter(stored):
+def test_a_zip_of_samples_is_read_in_natural_order_without_its_system_files(stored):
     members = {f"set\\case{number}.npz": npz({"x": X, "ids": IDS * number}) for number in (10, 2)}
     path = stored(zipped(members | {"__MACOSX/set/._case2.npz": b"junk", "README.md": b"Hello"}))
     samples = read_samples(path, INPUTS, CONFIG).samples

@@ -7,7 +7,7 @@ from seamline.schema.config import PipelineConfig
 from seamline.schema.job import WorkerBackend
 from seamline.schema.options import Options
 from seamline.store.results import Result
-from tests.store.fixtures import PROJECT, add_dataset, add_model, advert, enlist, finished, submit
+from tests.store.fixtures import PROJECT, add_dataset, add_model, enlist, finished, submit, worker_of
 
 OTHER_OPTIONS = {
     "shapes": {"x": [1]},
@@ -37,7 +37,7 @@ OTHER_OPTIONS = {
     "gates": {"max_engines": 1},
     "cache": False,
 }
-WORKER = advert(backends=("tensorrt-rtx", "op-list"), versions={"onnx": "1"})
+WORKER = worker_of(backends=("tensorrt-rtx", "op-list"), versions={"onnx": "1"})
 
 
 @pytest.fixture
@@ -66,8 +66,8 @@ def test_each_ingredient_changes_the_key(store, key):
         {"gates": {"no_regression_against": baseline.id}},
         {"worker": WORKER.model_copy(update={"versions": {"onnx": "2"}})},
         {"worker": WORKER.model_copy(update={"backends": newer})},
-        {"worker": WORKER.model_copy(update={"device": advert(gpu="sm89").device})},
-        {"worker": WORKER.model_copy(update={"device": advert(gpu="sm90").device})},
+        {"worker": WORKER.model_copy(update={"device": worker_of(gpu="sm89").device})},
+        {"worker": WORKER.model_copy(update={"device": worker_of(gpu="sm90").device})},
         {"config": PipelineConfig(max_fold_bytes=1)},
         *({name: value} for name, value in OTHER_OPTIONS.items()),
     ]
@@ -87,6 +87,6 @@ def test_what_cannot_change_the_result_leaves_the_key(key):
         {"name": "renamed.onnx"},
         {"labels": {"commit": "abc"}, "priority": 5},
         {"precision": "FP32", "backend": ["tensorrt-rtx"], "seed": 0},
-        {"worker": advert("w2", versions={"onnx": "1"}, slots=4)},
+        {"worker": worker_of("w2", versions={"onnx": "1"}, slots=4)},
     ]
     assert len({key(**change) for change in changes}) == 1

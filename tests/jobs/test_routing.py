@@ -1,4 +1,4 @@
-from seamline.jobs.overseer import Overseer
+from seamline.jobs.monitor import WorkerMonitor
 from tests.jobs.cluster import running_cluster
 from tests.store.fixtures import PROJECT, submit, wait_for
 
@@ -26,7 +26,7 @@ def test_with_no_worker_at_all_a_job_fails_after_the_stated_time(open_store):
     store = open_store(no_worker_seconds=0.5, worker_timeout_seconds=2)
     job = submit(store, backend="tensorrt")
     assert "within 0.5 s" in job.message
-    with Overseer(store):
+    with WorkerMonitor(store):
         error = wait_for(lambda: store.jobs.get(PROJECT, job.id).error)
     assert error.code == "no_worker"
     assert "0.5 s for a worker with the backend 'tensorrt'" in error.detail

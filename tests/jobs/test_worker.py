@@ -21,7 +21,7 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-def test_a_worker_advertises_what_it_can_run(cluster):
+def test_a_worker_lists_what_it_can_run(cluster):
     (worker,) = cluster.store.workers.live()
     backends = {backend.name: backend.version for backend in worker.backends}
     assert {"tensorrt-rtx", "op-list", "paced"} <= set(backends)
@@ -32,17 +32,19 @@ def test_a_worker_advertises_what_it_can_run(cluster):
 
 def test_like_jobs_that_arrive_together_build_once_and_each_gets_whole_artifacts(cluster):
     store = cluster.store
-    first, twin = (cluster.submit(name, min_partition_size=1) for name in ("first.onnx", "twin.onnx"))
-    first, twin = cluster.succeeded(first), cluster.succeeded(twin)
+    first, repeat = (cluster.submit(name, min_partition_size=1) for name in ("first.onnx", "repeat.onnx"))
+    first, repeat = cluster.succeeded(first), cluster.succeeded(repeat)
 
     assert (first.summary.engines, first.progress, first.reused_from) == (1, 1.0, None)
     assert {"load", "build", "verify"} <= {event.stage for event in store.jobs.events(PROJECT, first.id)}
-    assert (twin.reused_from, twin.summary) == (first.id, first.summary)
-    report = store.jobs.report(PROJECT, twin.id)
-    assert (report.model_name, report.reused) == ("twin.onnx", (report.partitions[0].id,))
+    assert (repeat.reused_from, repeat.summary) == (first.id, first.summary)
+    report = store.jobs.report(PROJECT, repeat.id)
+    assert (report.model_name, report.reused) == ("repeat.onnx", (report.partitions[0].id,))
     assert first.id in report.notes[-1]
 
-    ours, theirs = ({one.name: one for one in store.jobs.artifacts(PROJECT, job.id)} for job in (first, twin))
+    ours, theirs = (
+        {one.name: one for one in store.jobs.artifacts(PROJECT, job.id)} for job in (first, repeat)
+    )
     assert set(ours) == set(theirs) >= {"bundle.zip", "partitioned.onnx", "report.json", "report.html"}
     assert ours["bundle.zip"] == theirs["bundle.zip"]
     for artifact in (*ours.values(), *theirs.values()):

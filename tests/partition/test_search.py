@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seamline.partition.narrow import Link, narrow
+from seamline.partition.boundaries import Link, minimise_boundaries
 from seamline.partition.search import Problem, search
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
@@ -61,7 +61,7 @@ def test_the_count_of_stages_is_that_of_exhaustive_search(problem):
 def test_no_node_runs_before_its_producers_or_across_a_fence(problem):
     stages = search(problem)
     links = links_of(problem, [1 + (n * 7919) % 50 for n in range(len(problem.kinds))])
-    for stage_of in (stages.earliest, stages.latest, narrow(problem, stages, links)):
+    for stage_of in (stages.earliest, stages.latest, minimise_boundaries(problem, stages, links)):
         assert is_valid(problem, stage_of)
         assert [stages.kinds[stage] for stage in stage_of] == problem.kinds
 
@@ -73,7 +73,7 @@ def test_with_up_to_four_stages_no_other_placement_crosses_fewer_bytes(problem, 
     if len(stages.kinds) <= 4:
         placements = itertools.product(*({a, b} for a, b in zip(stages.earliest, stages.latest, strict=True)))
         least = min(crossing(links, each) for each in placements if is_valid(problem, each))
-        assert crossing(links, narrow(problem, stages, links)) == least
+        assert crossing(links, minimise_boundaries(problem, stages, links)) == least
 
 
 def test_a_long_chain_needs_no_recursion():

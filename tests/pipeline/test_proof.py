@@ -4,11 +4,11 @@ import onnx
 import pytest
 
 from seamline.errors import ExecutionError
+from seamline.nvidia.device import find_device
+from seamline.nvidia.library import load_library
 from seamline.pipeline.build.timing_cache import TimingBuilder
 from seamline.pipeline.checks import gpu_process as measure
 from seamline.pipeline.checks.gpu_process import GpuProcess
-from seamline.runtime.device import find_device
-from seamline.runtime.library import load_library
 from seamline.runtime.program import Program, has_engine
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.config import PipelineConfig

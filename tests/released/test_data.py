@@ -20,13 +20,13 @@ def opened(tmp_path_factory):
     with tarfile.open(Path(__file__).with_name("data.tar.xz")) as archive:
         archive.extractall(folder, filter="data")
     # Nothing in it may expire, however old it becomes.
-    patience = {
+    timeouts = {
         "retention_days": CENTURY_DAYS,
         "audit_retention_days": CENTURY_DAYS,
         "no_worker_seconds": CENTURY_DAYS * 86_400,
     }
     with (
-        running_service(folder, backing={"SEAMLINE_DATA_DIR": str(folder / "data")}, **patience) as service,
+        running_service(folder, backing={"SEAMLINE_DATA_DIR": str(folder / "data")}, **timeouts) as service,
         Client(service.url) as client,
     ):
         yield client, service.http

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 import onnx
 import onnx_ir as ir
 
+from seamline.backends.registry import find
 from seamline.backends.tensorrt.compile import compile_engine
-from seamline.backends.tensorrt.editions import RTX
 from seamline.backends.tensorrt.network import parse
+from seamline.backends.tensorrt.targets import toolchain_of
 from seamline.export.bundle import write_bundle
 from seamline.graph.types import describe_tensor
+from seamline.nvidia.editions import RTX
 from seamline.schema.build import BuildRequest
 from seamline.schema.manifest import REMAINDER, Manifest, Partition, Provenance
 from seamline.schema.tensor import Bounds, PartitionInput, Profile
@@ -73,7 +75,7 @@ def make_bundle(folder, parts, outputs, *, unused=(), edition=RTX, targets=(), *
             source_sha256="0" * 64,
             options={},
             versions={},
-            toolchains=(edition.toolchain(edition.options_model(**options), targets, None),),
+            toolchains=(toolchain_of(edition, find(edition.name).options_model(**options), targets, None),),
             verification="passed",
             engines_executed=False,
         ),

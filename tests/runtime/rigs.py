@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 
-from seamline.backends.tensorrt.editions import RTX, STANDARD
+from seamline.nvidia.device import find_device
+from seamline.nvidia.editions import RTX, STANDARD
+from seamline.nvidia.library import load_library
 from seamline.runtime import load
-from seamline.runtime.device import find_device
-from seamline.runtime.library import load_library
 from tests.runtime.simulation import SimulatedGpu
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(find_device() is None, reason="needs an NVIDIA GPU")]

@@ -17,7 +17,7 @@ import onnxruntime
 
 from seamline.backends.tensorrt.network import Network
 from seamline.backends.tensorrt.scalars import lift_scalars
-from seamline.runtime.library import DTYPES
+from seamline.nvidia.library import DTYPES
 from seamline.schema.device import Device
 
 DEVICE = Device(name="Simulated GPU", capability="sm89", memory_bytes=2**30, driver="13.0")

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from seamline.backends.tensorrt.editions import STANDARD
 from seamline.errors import ExecutionError
+from seamline.nvidia.device import find_device
+from seamline.nvidia.editions import STANDARD
 from seamline.runtime import OutOfProfileWarning, load
-from seamline.runtime.device import find_device
 from tests.runtime import rigs
 from tests.runtime.bundles import Part, cut_at_nonzero, engine, make_bundle, shapes, values
 from tests.runtime.simulation import DEVICE, SimulatedGpu

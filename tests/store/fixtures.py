@@ -77,7 +77,7 @@ def submit(store, project=PROJECT, **request):
     return store.jobs.submit(project, JobRequest.parse(request)).job
 
 
-def advert(id="w1", backends=("tensorrt-rtx",), gpu=None, **changes):
+def worker_of(id="w1", backends=("tensorrt-rtx",), gpu=None, **changes):
     now = datetime.now(UTC)
     offers = [WorkerBackend(name=name, version="1", needs_gpu=name == "tensorrt") for name in backends]
     device = gpu and Device(name="A GPU", capability=gpu, memory_bytes=2**34, driver="13.0")
@@ -86,7 +86,7 @@ def advert(id="w1", backends=("tensorrt-rtx",), gpu=None, **changes):
 
 
 def enlist(store, id="w1", seconds=600, **offer):
-    store.workers.beat(advert(id, **offer), seconds)
+    store.workers.beat(worker_of(id, **offer), seconds)
     return id
 
 

@@ -8,11 +8,11 @@ from seamline.schema.options import Options
 from seamline.store.builds import BuildId, Outcome
 from seamline.store.needs import Needs
 from seamline.store.results import Result
-from tests.store.fixtures import PROJECT, add_model, advert, enlist, result_of, submit
+from tests.store.fixtures import PROJECT, add_model, enlist, result_of, submit, worker_of
 
-CPU = advert("cpu", ("tensorrt-rtx", "op-list"))
-ADA = advert("ada", ("tensorrt-rtx", "tensorrt"), "sm89")
-HOPPER = advert("hopper", ("tensorrt",), "sm90")
+CPU = worker_of("cpu", ("tensorrt-rtx", "op-list"))
+ADA = worker_of("ada", ("tensorrt-rtx", "tensorrt"), "sm89")
+HOPPER = worker_of("hopper", ("tensorrt",), "sm90")
 
 
 @pytest.mark.parametrize(
@@ -76,12 +76,12 @@ def test_a_dead_draining_or_unfit_worker_gets_nothing(store):
 
 def test_a_job_waits_while_one_like_it_runs_and_blocks_no_other(store):
     model = add_model(store).id
-    first, twin = submit(store, model_id=model), submit(store, model_id=model, labels={"a": "b"})
+    first, repeat = submit(store, model_id=model), submit(store, model_id=model, labels={"a": "b"})
     other = submit(store, model_id=model, seed=1)
     enlist(store)
     assert [claim.job.id for claim in iter(lambda: store.queue.claim("w1"), None)] == [first.id, other.id]
     store.jobs.cancel(PROJECT, first.id)
-    assert store.queue.claim("w1").job.id == twin.id
+    assert store.queue.claim("w1").job.id == repeat.id
 
 
 def test_a_stale_worker_can_neither_log_nor_publish(store):

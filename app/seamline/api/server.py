@@ -17,7 +17,7 @@ from seamline.api.app import create_app
 from seamline.api.service import Service
 from seamline.api.settings import ApiSettings
 from seamline.errors import InputError
-from seamline.jobs.overseer import Overseer
+from seamline.jobs.monitor import WorkerMonitor
 from seamline.store import Store
 
 logger = logging.getLogger("seamline")
@@ -40,7 +40,7 @@ def serve(settings: ApiSettings) -> None:
         process.serve_metrics(settings, service.metrics.registry)
         begin_drain = stack.enter_context(process.running_worker(store)) if slots else lambda: None
         if not slots:
-            stack.enter_context(Overseer(store))
+            stack.enter_context(WorkerMonitor(store))
         server = _Server(service, begin_drain)
         # What start-up made lives for ever. Scanning it in each full collection would stall requests.
         gc.freeze()

@@ -70,7 +70,7 @@ class Connection:
         self._http.close()
 
     @property
-    def patience(self) -> float:
+    def retry_limit(self) -> float:
         if self.retry_seconds is not None:
             return self.retry_seconds
         return _OUTAGE_SECONDS if self._has_answered else _FIRST_CONTACT_SECONDS
@@ -148,7 +148,7 @@ class Retries:
         cause = (str(error) or type(error).__name__).rstrip(".")
         is_first = self._since is None
         self._since = self._since or time.monotonic()
-        left = self._since + connection.patience - time.monotonic()
+        left = self._since + connection.retry_limit - time.monotonic()
         if left <= 0 or _is_distrust(error):
             if isinstance(error, PassingFaultError) and error.code == QueueFullError.code:
                 raise QueueFullError(str(error)) from None
@@ -157,7 +157,7 @@ class Retries:
                 f"The server at {connection.address} could not be reached: {cause}. {hint}."
             ) from None
         if is_first and connection.on_retry:
-            connection.on_retry(f"{connection.address}: {cause}. Retrying for {connection.patience:g} s.")
+            connection.on_retry(f"{connection.address}: {cause}. Retrying for {connection.retry_limit:g} s.")
         asked = error.retry_after if isinstance(error, PassingFaultError) else 0
         time.sleep(min(left, max(asked, self._pause * random.uniform(0.5, 1))))
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)

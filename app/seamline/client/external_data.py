@@ -21,7 +21,7 @@ def external_files(model: Path) -> dict[str, Path]:
     """By their names relative to the model, sorted."""
     # Limits are the server's to apply.
     config = PipelineConfig(max_nodes=sys.maxsize, max_upload_bytes=sys.maxsize)
-    source = archive.open_source(model, model.parent, config, neighbours=True)
+    source = archive.open_model_files(model, model.parent, config, neighbours=True)
     names = set()
     for location in set(_locations(wire.parse(source.model, config)[0])):
         name = relative_name(location) if isinstance(location, str) else None

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from seamline.errors import InputError, InvalidDatasetError, InvalidModelError
 from seamline.graph.reading import sniff
-from seamline.graph.reading.members import Admission, is_litter, listed
+from seamline.graph.reading.members import Admission, is_system_file, listed
 from seamline.graph.reading.sample_files import folder_files, sample_names
 from seamline.schema.config import PipelineConfig
 
@@ -93,7 +93,7 @@ def _whole(path: Path, refusal: type[InputError]) -> Payload:
 def _models_in(folder: Path) -> list[str]:
     models = (path for path in folder.rglob("*") if path.suffix.lower() == ".onnx" and not path.is_dir())
     names = (path.relative_to(folder).as_posix() for path in models)
-    return sorted(name for name in names if not is_litter(name) and "/." not in f"/{name}")
+    return sorted(name for name in names if not is_system_file(name) and "/." not in f"/{name}")
 
 
 def _may_have_external_data(path: Path) -> bool:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from seamline.backends.tensorrt.editions import STANDARD
 from seamline.export.bundle import write_with_manifest
 from seamline.export.epcontext_graph import context_node, join, model_of, wraps_engine
 from seamline.export.parts import data_files, value_of
 from seamline.graph.save import save
+from seamline.nvidia.editions import STANDARD
 from seamline.runtime.compatibility import oldest_compatible
 from seamline.schema.manifest import Manifest, Partition, Toolchain
 from seamline.schema.tensor import Tensor

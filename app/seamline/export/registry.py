@@ -10,10 +10,10 @@ from pathlib import Path
 from pydantic import BaseModel, JsonValue
 
 from seamline.backends import registry
-from seamline.backends.tensorrt.editions import RTX, STANDARD
 from seamline.backends.tensorrt.options import StandardOptions
 from seamline.errors import InvalidOptionsError
 from seamline.export.triton_config import undescribable
+from seamline.nvidia.editions import RTX, STANDARD
 from seamline.schema.description import ModelDescription
 from seamline.schema.manifest import Manifest
 from seamline.schema.options import Export, Options

@@ -12,9 +12,9 @@ import onnx_ir as ir
 import sympy
 
 from seamline.graph.edges import bodies, name_of
-from seamline.graph.lineage import origins
+from seamline.graph.origins import origins
 from seamline.graph.shapes.contents import MAX_ELEMENTS, Contents
-from seamline.graph.shapes.inference import Inference, Level, Source
+from seamline.graph.shapes.inference import DataDependency, Inference, Level
 from seamline.graph.shapes.observations import Observations
 from seamline.graph.shapes.symbols import Dims, Symbols
 from seamline.graph.types import type_name
@@ -33,7 +33,7 @@ class Analysis:
     dims: Mapping[ir.Value, Dims | None]
     contents: Mapping[ir.Value, Contents | None]
     """Of the small tensors that set shapes."""
-    sources: Mapping[ir.Node, Source]
+    sources: Mapping[ir.Node, DataDependency]
     inherited: Mapping[ir.Value, ir.Node]
     repeatable: frozenset[ir.Node]
     """Nodes that read only constants and shapes, and cost less to repeat than to pass on."""
@@ -105,7 +105,7 @@ def analyse(
         repeatable=_repeatable(model.graph, inference),
         lost_at=inference.lost_at,
         conflicts=inference.conflicts,
-        observed=inference.witness.bindings,
+        observed=inference.runs.bindings,
         followed=frozenset(followed),
     )
 

@@ -115,16 +115,16 @@ class Draft:
         return result
 
     def copy(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
-        """The same operation on other inputs. The copy stands for `node` alone in the lineage."""
-        twin = ir.Node(
+        """The same operation on other inputs. The copy stands for `node` alone."""
+        copy = ir.Node(
             node.domain, node.op_type, inputs, node.attributes.values(), num_outputs=len(node.outputs)
         )
-        for old, new in zip(node.outputs, twin.outputs, strict=True):
+        for old, new in zip(node.outputs, copy.outputs, strict=True):
             new.type = old.type
             new.name = "" if old.name == "" else None
-        self.nodes.append(twin)
-        self.originals[twin] = node
-        return twin.outputs
+        self.nodes.append(copy)
+        self.originals[copy] = node
+        return copy.outputs
 
     def replace(self, node: ir.Node, *outputs: ir.Value | None) -> None:
         """Put the nodes drafted since the last call in place of `node`.

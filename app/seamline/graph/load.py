@@ -35,7 +35,7 @@ def load(path: Path, workspace: Path, config: PipelineConfig, *, neighbours: boo
     Large weights stay in `path` or in `workspace`, so both must outlive the model. With `neighbours`,
     `path` may be a folder, and external data may lie beside it. An upload must never have that.
     """
-    source = archive.open_source(path, workspace, config, neighbours=neighbours)
+    source = archive.open_model_files(path, workspace, config, neighbours=neighbours)
     with collector_paused():
         proto, inline_data = wire.parse(source.model, config)
         uploaded = Versions(proto.ir_version, versions.opsets_of(proto.opset_import))

@@ -55,11 +55,11 @@ class SpillFile(WeightFile):
         self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         self._file.flush()
         dtype = ir.DataType.from_numpy(array.dtype)
-        return MappedTensor(Region(self, offset, array.nbytes), dtype, array.shape)
+        return MappedTensor(ByteRange(self, offset, array.nbytes), dtype, array.shape)
 
 
 @dataclass(frozen=True)
-class Region:
+class ByteRange:
     """A run of bytes in a file."""
 
     file: WeightFile
@@ -67,11 +67,11 @@ class Region:
     size: int
 
     @classmethod
-    def of(cls, path: Path) -> Region:
+    def of(cls, path: Path) -> ByteRange:
         return cls(WeightFile(path), 0, path.stat().st_size)
 
-    def part(self, offset: int, size: int) -> Region:
-        return Region(self.file, self.offset + offset, size)
+    def part(self, offset: int, size: int) -> ByteRange:
+        return ByteRange(self.file, self.offset + offset, size)
 
     def view(self) -> memoryview:
         return self.file.view(self.offset, self.size)
@@ -94,24 +94,24 @@ class Region:
 class MappedTensor(ir.LazyTensor):
     """Unlike `ir.ExternalTensor` it names no path, so a model that holds it is valid in any folder."""
 
-    def __init__(self, region: Region, dtype: ir.DataType, dims: Sequence[int], name: str = "") -> None:
+    def __init__(self, span: ByteRange, dtype: ir.DataType, dims: Sequence[int], name: str = "") -> None:
         def read() -> ir.TensorProtocol:
             if dtype.bitwidth < 8:
-                packed = onnx.TensorProto(data_type=int(dtype), dims=dims, raw_data=bytes(region.view()))
+                packed = onnx.TensorProto(data_type=int(dtype), dims=dims, raw_data=bytes(span.view()))
                 return ir.serde.deserialize_tensor(packed)
-            return ir.Tensor(np.frombuffer(region.view(), dtype.numpy()).reshape(dims), dtype)
+            return ir.Tensor(np.frombuffer(span.view(), dtype.numpy()).reshape(dims), dtype)
 
         super().__init__(read, dtype, ir.Shape(dims, frozen=True), name=name)
-        self.region = region
+        self.span = span
 
     def tobytes(self) -> bytes:
-        return self.region.head(self.region.size)
+        return self.span.head(self.span.size)
 
     def tofile(self, file: Any) -> None:
-        for chunk in self.region.chunks():
+        for chunk in self.span.chunks():
             file.write(chunk)
 
 
 def data_of(tensor: ir.TensorProtocol) -> Iterable[bytes]:
     """Its raw data, of which a mapped tensor holds only one chunk in memory at a time."""
-    return tensor.region.chunks() if isinstance(tensor, MappedTensor) else (tensor.tobytes(),)
+    return tensor.span.chunks() if isinstance(tensor, MappedTensor) else (tensor.tobytes(),)

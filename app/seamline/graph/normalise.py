@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from seamline.graph.collector import collector_paused
 from seamline.graph.simplify.flatten import flatten
-from seamline.graph.simplify.ledger import Ledger
+from seamline.graph.simplify.origin_tracker import OriginTracker
 from seamline.graph.simplify.prune import prune
 from seamline.graph.simplify.sweep import Sweep
 from seamline.schema.config import PipelineConfig
@@ -20,7 +20,7 @@ def normalise(model: ir.Model, config: PipelineConfig, *, fold: bool) -> ir.Mode
     """
     with collector_paused():
         result = flatten(model)
-        prune(result.graph, Ledger())
+        prune(result.graph, OriginTracker())
         if fold:
             _simplify(result, config)
     return result
@@ -32,14 +32,14 @@ def tidy(model: ir.Model, config: PipelineConfig) -> None:
     The model must be sorted, and its value names unique across nested graphs.
     """
     with collector_paused():
-        prune(model.graph, Ledger())
+        prune(model.graph, OriginTracker())
         _simplify(model, config)
 
 
 def _simplify(model: ir.Model, config: PipelineConfig) -> None:
-    ledger = Ledger()
-    sweep = Sweep(model, ledger, config.max_fold_bytes)
+    tracker = OriginTracker()
+    sweep = Sweep(model, tracker, config.max_fold_bytes)
     sweep.run(model.graph)
     if sweep.changed:
-        prune(model.graph, ledger)
-        ledger.settle(model.graph)
+        prune(model.graph, tracker)
+        tracker.settle(model.graph)

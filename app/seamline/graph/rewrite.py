@@ -1,4 +1,4 @@
-"""Applies rewrite rules to a normalised model, keeping names and lineage."""
+"""Applies rewrite rules to a normalised model, keeping names and origins."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from seamline.graph.draft import Draft, NoMatchError, is_read, require
 from seamline.graph.edges import bodies
-from seamline.graph.lineage import add_origins, origins
+from seamline.graph.origins import add_origins, origins
 
 Trigger = Literal["always", "refused", "failed"]
 """When a rule is tried: before partitioning, on a node that the parser refused, or after a failed build."""

@@ -20,12 +20,12 @@ from seamline.errors import (
 )
 from seamline.isolation import in_background
 from seamline.jobs.cluster_builder import ClusterBuilder
+from seamline.jobs.context import WorkerContext
 from seamline.jobs.journal import Journal
-from seamline.jobs.patience import Patience, endless
+from seamline.jobs.retry import RetryPolicy, retry_forever
 from seamline.jobs.reuse import is_repeatable, result_key, reuse
 from seamline.jobs.runners import Runners
 from seamline.jobs.shared_build import failure_of
-from seamline.jobs.site import Site
 from seamline.jobs.workflows import Workflows
 from seamline.pipeline.task import Task
 from seamline.schema.job import Artifact
@@ -40,15 +40,15 @@ logger = logging.getLogger(__name__)
 
 
 class Attempt:
-    def __init__(self, site: Site, workflows: Workflows, runners: Runners, claim: Claim) -> None:
+    def __init__(self, context: WorkerContext, workflows: Workflows, runners: Runners, claim: Claim) -> None:
         self.claim = claim
-        self._site = site
-        self._store = site.store
+        self._context = context
+        self._store = context.store
         self._workflows = workflows
         self._runners = runners
         self._cancel = threading.Event()
         self._abandoned = threading.Event()
-        self._patiently = Patience(self._cancel, site.store.settings.outage_seconds)
+        self._retrying = RetryPolicy(self._cancel, context.store.settings.outage_seconds)
         self._lookups: collections.Counter[tuple[Name, str]] = collections.Counter()
         self._digests: dict[Path, str] = {}
 
@@ -65,11 +65,11 @@ class Attempt:
             if self._abandoned.is_set():
                 return
             try:
-                Patience(self._abandoned)(publish, self.claim, result)
+                RetryPolicy(self._abandoned)(publish, self.claim, result)
             except (QuotaError, DiskFullError) as error:
                 cleanup.close()
                 result = Result(error=failure_of(error))
-                endless(self._abandoned)(publish, self.claim, result)
+                retry_forever(self._abandoned)(publish, self.claim, result)
             outcome = result.error.code if result.error else "succeeded"
             logger.info("Job ended: %s.", outcome, extra={"job_id": job.id, "project": self.claim.project})
 
@@ -82,7 +82,9 @@ class Attempt:
         alarm.start()
         try:
             with Journal(self._store, self.claim.lease) as journal:
-                return self._produce(cleanup.enter_context(self._site.workspace.folder()), journal, cleanup)
+                return self._produce(
+                    cleanup.enter_context(self._context.workspace.folder()), journal, cleanup
+                )
         except JobCancelledError:
             detail = f"The job was stopped at its time limit of {seconds:g} s (SEAMLINE_JOB_SECONDS)."
             return Result(error=failure_of(TimeLimitError(detail)))
@@ -95,9 +97,9 @@ class Attempt:
     def _produce(self, folder: Path, journal: Journal, cleanup: contextlib.ExitStack) -> Result:
         output = folder / "output"
         output.mkdir()
-        key = result_key(self.claim, self._site.advert, self._store.settings.pipeline_config())
+        key = result_key(self.claim, self._context.worker, self._store.settings.pipeline_config())
         if key is not None:
-            found = self._patiently(reuse, self._store, self.claim, key, output)
+            found = self._retrying(reuse, self._store, self.claim, key, output)
             self._count("job", hit=found is not None)
             if found is not None:
                 earlier, report, shared = found
@@ -118,25 +120,25 @@ class Attempt:
         runner = cleanup.enter_context(self._runners.lend())
         # This ends any build that the job began and then did not need.
         cleanup.callback(self._cancel.set)
-        offers = self._site.advert.backends
+        offers = self._context.worker.backends
         if options.kind == "compile" and any(o.makes_engines for o in offers if o.name in options.backends):
-            self._site.compilers.prepare(project)
+            self._context.compilers.prepare(project)
         baseline_id = options.gates.no_regression_against
-        self._patiently(store.blobs.link, project, job.model_id, folder / "model")
+        self._retrying(store.blobs.link, project, job.model_id, folder / "model")
         task = Task(
             model=folder / "model",
             samples=self._fetch(job.dataset_id, folder / "samples") if job.dataset_id else None,
-            dataset=self._patiently(store.datasets.get, project, job.dataset_id) if job.dataset_id else None,
+            dataset=self._retrying(store.datasets.get, project, job.dataset_id) if job.dataset_id else None,
             options=options,
             output=output,
             workspace=folder / "work",
             model_name=job.model_name,
             source_sha256=job.model_id,
-            baseline=self._patiently(store.jobs.report, project, baseline_id) if baseline_id else None,
+            baseline=self._retrying(store.jobs.report, project, baseline_id) if baseline_id else None,
             config=store.settings.pipeline_config(),
         )
         task.workspace.mkdir()
-        builder = ClusterBuilder(self._site, self._workflows, self.claim, self._cancel, journal.add)
+        builder = ClusterBuilder(self._context, self._workflows, self.claim, self._cancel, journal.add)
         check = in_background(self._check, job.model_id, task.model)
         try:
             return runner.run(
@@ -153,7 +155,7 @@ class Attempt:
 
     def _check(self, sha256: str, path: Path) -> None:
         try:
-            self._patiently(self._store.blobs.check, self.claim.project, sha256, path)
+            self._retrying(self._store.blobs.check, self.claim.project, sha256, path)
         except DamagedFileError:
             self._cancel.set()
             raise
@@ -173,13 +175,13 @@ class Attempt:
             self._store.cache.put(self.claim.project, key, source, self._digests.get(source))
 
     def _fetch(self, sha256: str, into: Path) -> Path:
-        self._patiently(self._store.blobs.fetch, self.claim.project, sha256, into)
+        self._retrying(self._store.blobs.fetch, self.claim.project, sha256, into)
         return into
 
     def _store_artifacts(self, output: Path) -> tuple[Artifact, ...]:
         def put(path: Path) -> Artifact:
             known = self._digests.get(path)
-            blob = self._patiently(self._store.blobs.put, self.claim.project, path, known, final=True)
+            blob = self._retrying(self._store.blobs.put, self.claim.project, path, known, final=True)
             return Artifact(name=path.name, size=blob.size, sha256=blob.sha256)
 
         # A link could lead to any file that this process may read.

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from seamline.errors import JobCancelledError, NoWorkerError, error_from
 from seamline.export.archive import sha256_of
-from seamline.jobs.patience import Patience
+from seamline.jobs.context import WorkerContext
+from seamline.jobs.retry import RetryPolicy
 from seamline.jobs.shared_build import build_queue, build_queues, moved, store_outcome
-from seamline.jobs.site import Site
 from seamline.jobs.workflows import Workflows
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.store.builds import BuildId, Order, Outcome
@@ -36,25 +36,25 @@ class ClusterBuilder:
 
     def __init__(
         self,
-        site: Site,
+        context: WorkerContext,
         workflows: Workflows,
         claim: Claim,
         cancel: threading.Event,
         log: Callable[[str], None],
     ) -> None:
-        self._site = site
-        self._store = site.store
+        self._context = context
+        self._store = context.store
         self._workflows = workflows
         self._claim = claim
         self._cancel = cancel
         self._log = log
-        self._patiently = Patience(cancel, site.store.settings.outage_seconds)
-        self._own_queues = build_queues(site.advert)
+        self._retrying = RetryPolicy(cancel, context.store.settings.outage_seconds)
+        self._own_queues = build_queues(context.worker)
 
     def build(self, requests: Sequence[BuildRequest]) -> list[BuildResult]:
-        if len(requests) == 1 and self._claim.likeness and self._queue(requests[0]) in self._own_queues:
+        if len(requests) == 1 and self._claim.request_key and self._queue(requests[0]) in self._own_queues:
             # The pipeline is about to cache this engine, so there is no need to keep it twice.
-            return [self._site.compilers.build(self._claim.project, requests[0], self._cancel)]
+            return [self._context.compilers.build(self._claim.project, requests[0], self._cancel)]
         builds = [self._describe(request) for request in requests]
         known = self._outcomes(builds)
         if earlier := sum(outcome is not None for outcome in known.values()):
@@ -69,7 +69,7 @@ class ClusterBuilder:
         return [results[request.engine] for request in requests]
 
     def _queue(self, request: BuildRequest) -> str:
-        return build_queue(self._site.advert, request.backend, request.targets)
+        return build_queue(self._context.worker, request.backend, request.targets)
 
     def _describe(self, request: BuildRequest) -> _Build:
         queue = self._queue(request)
@@ -80,13 +80,13 @@ class ClusterBuilder:
         return _Build(BuildId(self._claim.project, self._claim.job.id, key), request, queue)
 
     def _outcomes(self, builds: Sequence[_Build]) -> dict[str, Outcome | None]:
-        return self._patiently(self._store.builds.outcomes, self._claim.job.id, {b.id.key for b in builds})
+        return self._retrying(self._store.builds.outcomes, self._claim.job.id, {b.id.key for b in builds})
 
     def _build_here(self, builds: list[_Build]) -> dict[Path, BuildResult]:
         """Looks for idle workers before each build, and leaves what remains to the queue if there are any."""
         results: dict[Path, BuildResult] = {}
         running: dict[Future[BuildResult], _Build] = {}
-        size = self._site.compilers.width([build.request for build in builds])
+        size = self._context.compilers.width([build.request for build in builds])
         with ThreadPoolExecutor(size, thread_name_prefix="build") as threads:
             while builds or running:
                 if len(builds) + len(running) > size and self._others_are_idle(builds[0].queue):
@@ -100,27 +100,27 @@ class ClusterBuilder:
         return results
 
     def _build_one(self, build: _Build) -> BuildResult:
-        result = self._site.compilers.build(build.id.project, build.request, self._cancel)
-        self._patiently(store_outcome, self._site, build.id, build.request, result)
+        result = self._context.compilers.build(build.id.project, build.request, self._cancel)
+        self._retrying(store_outcome, self._context, build.id, build.request, result)
         return result
 
     def _others_are_idle(self, queue: str) -> bool:
         return any(
-            other.id != self._site.advert.id
+            other.id != self._context.worker.id
             and not other.draining
             and other.running < other.slots
             and queue in build_queues(other)
-            for other in self._patiently(self._store.workers.live)
+            for other in self._retrying(self._store.workers.live)
         )
 
     def _share(self, builds: Sequence[_Build]) -> None:
         for build in builds:
-            self._patiently(self._offer, build)
+            self._retrying(self._offer, build)
             self._enqueue(build)
 
     def _enqueue(self, build: _Build) -> None:
         self._workflows.enqueue_build(build.queue, build.id)
-        self._patiently(self._store.builds.announce)
+        self._retrying(self._store.builds.announce)
 
     def _offer(self, build: _Build) -> None:
         here, there = build.request, moved(build.request, Path())
@@ -160,15 +160,15 @@ class ClusterBuilder:
         request = build.request
         for sha256, path in ((outcome.engine, request.engine), (outcome.timing_cache, request.timing_cache)):
             if sha256 and path:
-                self._patiently(self._store.blobs.fetch, build.id.project, sha256, path)
-        if outcome.worker_id != self._site.advert.id:
+                self._retrying(self._store.blobs.fetch, build.id.project, sha256, path)
+        if outcome.worker_id != self._context.worker.id:
             self._log(f"{request.onnx.stem} was built on {outcome.worker_id}.")
         return outcome.result
 
     def _check_served(self, builds: Sequence[_Build], since: float | None) -> float | None:
         """Returns since when some build has had no live worker, as when the only GPU of its kind is gone."""
         foreign = [build for build in builds if build.queue not in self._own_queues]
-        workers = self._patiently(self._store.workers.live) if foreign else ()
+        workers = self._retrying(self._store.workers.live) if foreign else ()
         served = {queue for worker in workers for queue in build_queues(worker)}
         request = next((build.request for build in foreign if build.queue not in served), None)
         if request is None:

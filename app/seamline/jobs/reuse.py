@@ -18,12 +18,12 @@ from seamline.store.submissions import digest
 
 def result_key(claim: Claim, worker: Worker, config: PipelineConfig) -> str | None:
     """Covers the project, model, samples and options, and all that is particular to this worker."""
-    if claim.likeness is None:
+    if claim.request_key is None:
         return None
     used = Options.parse(claim.job.options).backends
     backends = {backend.name: backend.version for backend in worker.backends if backend.name in used}
     device = worker.device and worker.device.model_dump()
-    return digest(claim.likeness, worker.versions, backends, device, config.model_dump(mode="json"))
+    return digest(claim.request_key, worker.versions, backends, device, config.model_dump(mode="json"))
 
 
 def is_repeatable(report: Report) -> bool:

@@ -7,9 +7,9 @@ import threading
 from pathlib import Path
 
 from seamline.errors import DiskFullError, JobCancelledError, SeamlineError, is_disk_full
-from seamline.jobs.patience import Patience, endless
+from seamline.jobs.context import WorkerContext
+from seamline.jobs.retry import RetryPolicy, retry_forever
 from seamline.jobs.routine import Routine
-from seamline.jobs.site import Site
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.job import Worker
 from seamline.schema.report import Failure
@@ -40,36 +40,36 @@ def moved(request: BuildRequest, folder: Path) -> BuildRequest:
     return request.model_copy(update={field: folder / name for field, name in names.items()})
 
 
-def store_outcome(site: Site, id: BuildId, request: BuildRequest, result: BuildResult) -> None:
+def store_outcome(context: WorkerContext, id: BuildId, request: BuildRequest, result: BuildResult) -> None:
     def stored(path: Path | None) -> str | None:
         made = path is not None and result.fault is None and path.is_file()
         return (
-            site.store.blobs.put(id.project, path, final=path == request.engine).sha256
+            context.store.blobs.put(id.project, path, final=path == request.engine).sha256
             if path and made
             else None
         )
 
     files = {"engine": stored(request.engine), "timing_cache": stored(request.timing_cache)}
-    site.store.builds.finish(id, Outcome(result=result, worker_id=site.advert.id, **files))
+    context.store.builds.finish(id, Outcome(result=result, worker_id=context.worker.id, **files))
 
 
-def run_shared_build(site: Site, id: BuildId) -> None:
+def run_shared_build(context: WorkerContext, id: BuildId) -> None:
     """Leaves an outcome, unless the job has ended or this worker is halted."""
-    store, patiently = site.store, endless(site.halted)
-    started = patiently(store.builds.start, id)
+    store, retrying = context.store, retry_forever(context.halted)
+    started = retrying(store.builds.start, id)
     if started is None:
         return
     order, starts = started
     if starts > store.settings.max_attempts:
         lost = BuildResult(fault="crash", error=f"{starts - 1} workers were lost while they built it.")
-        patiently(store.builds.finish, id, Outcome(result=lost, worker_id=site.advert.id))
+        retrying(store.builds.finish, id, Outcome(result=lost, worker_id=context.worker.id))
         return
     try:
-        _build_while_wanted(site, id, order)
+        _build_while_wanted(context, id, order)
     except JobCancelledError:
-        patiently(store.builds.hand_back, id)
+        retrying(store.builds.hand_back, id)
     except Exception as error:
-        patiently(store.builds.finish, id, Outcome(failure=failure_of(error), worker_id=site.advert.id))
+        retrying(store.builds.finish, id, Outcome(failure=failure_of(error), worker_id=context.worker.id))
 
 
 def failure_of(error: Exception) -> Failure:
@@ -82,21 +82,23 @@ def failure_of(error: Exception) -> Failure:
     return Failure(code=SeamlineError.code, detail=detail)
 
 
-def _build_while_wanted(site: Site, id: BuildId, order: Order) -> None:
-    store, cancel = site.store, threading.Event()
-    patiently = Patience(cancel, store.settings.outage_seconds)
+def _build_while_wanted(context: WorkerContext, id: BuildId, order: Order) -> None:
+    store, cancel = context.store, threading.Event()
+    retrying = RetryPolicy(cancel, store.settings.outage_seconds)
 
     def look() -> None:
-        if site.halted.is_set() or not store.builds.is_wanted(id):
+        if context.halted.is_set() or not store.builds.is_wanted(id):
             cancel.set()
 
     watch = Routine("build's watch", look, seconds=0.5)
     watch.start()
     try:
-        with site.workspace.folder() as folder:
+        with context.workspace.folder() as folder:
             for name, sha256 in order.files.items():
-                patiently(store.blobs.fetch, id.project, sha256, folder / name)
+                retrying(store.blobs.fetch, id.project, sha256, folder / name)
             request = moved(order.request, folder)
-            patiently(store_outcome, site, id, request, site.compilers.build(id.project, request, cancel))
+            retrying(
+                store_outcome, context, id, request, context.compilers.build(id.project, request, cancel)
+            )
     finally:
         watch.stop()

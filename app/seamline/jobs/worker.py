@@ -11,11 +11,11 @@ from typing import Self
 from seamline.errors import UnavailableError
 from seamline.jobs.attempt import Attempt
 from seamline.jobs.compilers import Compilers
-from seamline.jobs.overseer import BEATS_PER_TIMEOUT, Overseer
+from seamline.jobs.context import WorkerContext
+from seamline.jobs.describe import describe_worker
+from seamline.jobs.monitor import BEATS_PER_TIMEOUT, WorkerMonitor
 from seamline.jobs.routine import Routine
 from seamline.jobs.runners import Runners
-from seamline.jobs.site import Site
-from seamline.jobs.survey import survey
 from seamline.jobs.workflows import Workflows
 from seamline.jobs.workspace import Workspace
 from seamline.report.html import load_templates
@@ -54,41 +54,46 @@ class Worker:
                 contextlib.closing(Runners(config, self._settings.worker_slots))
             )
             load_templates()
-            advert = survey(self._settings)
-            workspace = undo.enter_context(contextlib.closing(Workspace(store, advert.id)))
-            compilers = undo.enter_context(contextlib.closing(Compilers(config, advert)))
-            self._site = Site(store, advert, workspace, compilers)
-            self._workflows = Workflows(self._site)
+            worker = describe_worker(self._settings)
+            workspace = undo.enter_context(contextlib.closing(Workspace(store, worker.id)))
+            compilers = undo.enter_context(contextlib.closing(Compilers(config, worker)))
+            self._context = WorkerContext(store, worker, workspace, compilers)
+            self._workflows = Workflows(self._context)
             undo.callback(self._sign_off)
             undo.callback(self._workflows.stop)
-            undo.callback(self._site.halted.set)
+            undo.callback(self._context.halted.set)
             self._workflows.start()
             self._beat()
             self._heart = Routine("heartbeat", self._beat, interval)
             self._dispatcher = Routine("dispatcher", self._dispatch, min(interval, 1))
-            chores = Routine("search for chores", self._workflows.look_for_work, interval)
-            for part in (self._heart, Overseer(store, self._workflows.recover), self._dispatcher, chores):
+            background = Routine("search for background work", self._workflows.look_for_work, interval)
+            for part in (
+                self._heart,
+                WorkerMonitor(store, self._workflows.recover),
+                self._dispatcher,
+                background,
+            ):
                 part.start()
                 undo.callback(part.stop)
-            for routine in (self._dispatcher, chores):
+            for routine in (self._dispatcher, background):
                 undo.enter_context(store.signals.subscribe(WORK, routine.wake))
             undo.callback(self._drain)
             self._undo = undo.pop_all()
-        backends = ", ".join(backend.name for backend in advert.backends)
-        logger.info("%s is ready, with %s.", advert.id, backends or "no backend")
+        backends = ", ".join(backend.name for backend in worker.backends)
+        logger.info("%s is ready, with %s.", worker.id, backends or "no backend")
 
     def stop(self) -> None:
         """Take no more jobs, give the running ones `drain_seconds`, and hand the rest back to the queue."""
         self._undo.close()
 
     def _beat(self) -> None:
-        advert = self._site.advert.model_copy(update={"draining": self._draining})
-        self._store.workers.beat(advert, self._settings.worker_timeout_seconds)
-        self._site.workspace.bury_neighbours()
+        worker = self._context.worker.model_copy(update={"draining": self._draining})
+        self._store.workers.beat(worker, self._settings.worker_timeout_seconds)
+        self._context.workspace.remove_dead_workers()
 
     def _dispatch(self) -> None:
         """Make what runs here agree with what the database says this worker holds, then fill free slots."""
-        queue, worker_id = self._store.queue, self._site.advert.id
+        queue, worker_id = self._store.queue, self._context.worker.id
         # Read first: an attempt that ends in between has given up its lease by then.
         attempts = dict(self._attempts)
         held = queue.held(worker_id)
@@ -101,7 +106,7 @@ class Worker:
             claim = queue.claim(worker_id)
             if claim is None:
                 break
-            attempt = Attempt(self._site, self._workflows, self._runners, claim)
+            attempt = Attempt(self._context, self._workflows, self._runners, claim)
             self._attempts[claim.lease] = attempt
             threading.Thread(target=self._run, args=(attempt,), name=claim.job.id, daemon=True).start()
 
@@ -124,7 +129,7 @@ class Worker:
         self._wait_for_attempts(self._settings.drain_seconds)
         self._workflows.wait_until_idle(max(0, deadline - time.monotonic()))
         self._dispatcher.stop()
-        self._site.halted.set()
+        self._context.halted.set()
         for lease, attempt in dict(self._attempts).items():
             attempt.abandon()
             with contextlib.suppress(UnavailableError):
@@ -137,4 +142,4 @@ class Worker:
 
     def _sign_off(self) -> None:
         with contextlib.suppress(UnavailableError):
-            self._store.workers.expire(self._site.advert.id)
+            self._store.workers.expire(self._context.worker.id)

@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 
 from dbos import DBOS, SetEnqueueOptions, SetWorkflowID
 
-from seamline.jobs.patience import endless
+from seamline.jobs.context import WorkerContext
+from seamline.jobs.retry import retry_forever
 from seamline.jobs.shared_build import build_queues, run_shared_build
-from seamline.jobs.site import Site
 from seamline.jobs.webhooks import deliver
 from seamline.store.builds import BuildId
 from seamline.store.database import outages
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 # Pinned, because DBOS hands a workflow only to workers with the version that enqueued it.
 _VERSION = "1"
-_CHORES = "chores"
+_MAINTENANCE_QUEUE = "chores"  # The name is stored with queued workflows.
 
 
 class _Halted(BaseException):
@@ -40,10 +40,10 @@ class _Halted(BaseException):
 class Workflows:
     """DBOS has one instance per process, so a process has one worker."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._store = site.store
-        self._build_queues = build_queues(site.advert)
+    def __init__(self, context: WorkerContext) -> None:
+        self._context = context
+        self._store = context.store
+        self._build_queues = build_queues(context.worker)
         self._registered: set[str] = set()
         self._webhooks_started: set[str] = set()
         self._sweep_started = -1
@@ -55,7 +55,7 @@ class Workflows:
             config={
                 "name": "seamline",
                 "application_version": _VERSION,
-                "executor_id": site.advert.id,
+                "executor_id": context.worker.id,
                 "system_database_url": self._store.database.url.render_as_string(hide_password=False),
                 "sys_db_pool_size": 6,
                 "sys_db_idle_transaction_timeout_sec": self._store.settings.worker_timeout_seconds / 3,
@@ -64,19 +64,19 @@ class Workflows:
             }
         )
         self._define()
-        DBOS.listen_queues([_CHORES, *self._build_queues])
+        DBOS.listen_queues([_MAINTENANCE_QUEUE, *self._build_queues])
 
     def _define(self) -> None:
-        site, store = self._site, self._store
-        patiently = endless(site.halted)
+        context, store = self._context, self._store
+        retrying = retry_forever(context.halted)
 
         @DBOS.workflow(name="build")
         def build(project: str, job_id: str, key: str) -> None:
-            self._step("build", run_shared_build, site, BuildId(project, job_id, key))
+            self._step("build", run_shared_build, context, BuildId(project, job_id, key))
 
         @DBOS.workflow(name="webhook")
         def webhook(job_id: str, attempt: int) -> None:
-            pause = self._step("deliver", patiently, deliver, store, job_id, attempt)
+            pause = self._step("deliver", retrying, deliver, store, job_id, attempt)
             if pause is not None:
                 with SetEnqueueOptions(delay_seconds=pause):
                     self._enqueue_webhook(job_id, attempt + 1)
@@ -91,10 +91,10 @@ class Workflows:
     def start(self) -> None:
         with outages():
             DBOS.launch()
-            DBOS.register_queue(_CHORES, worker_concurrency=16)
+            DBOS.register_queue(_MAINTENANCE_QUEUE, worker_concurrency=16)
 
     def stop(self) -> None:
-        """Call it when the site is halted."""
+        """Call it when the worker is halted."""
         DBOS.destroy(destroy_registry=True)
         self.wait_until_idle(10)
 
@@ -114,25 +114,25 @@ class Workflows:
         untried = set(self._store.deliveries.untried())
         for job_id in untried - self._webhooks_started:
             self._enqueue_webhook(job_id, 1)
-            DBOS.wake_queue(_CHORES)
+            DBOS.wake_queue(_MAINTENANCE_QUEUE)
         self._webhooks_started = untried
         seconds = self._store.settings.sweep_seconds
         if (period := int(time.time() // seconds * seconds)) != self._sweep_started:
             with SetWorkflowID(f"sweep {period}"):
-                DBOS.enqueue_workflow(_CHORES, self._sweep)
+                DBOS.enqueue_workflow(_MAINTENANCE_QUEUE, self._sweep)
             self._sweep_started = period
         for queue in self._build_queues:
             DBOS.wake_queue(queue)
 
     def recover(self, trust_silence: bool) -> None:
         pending = DBOS.list_workflows(status="PENDING", load_input=False, load_output=False)
-        others = {one.executor_id for one in pending if one.executor_id} - {self._site.advert.id}
+        others = {one.executor_id for one in pending if one.executor_id} - {self._context.worker.id}
         if others and (dead := self._store.workers.dead(others, trust_silence=trust_silence)):
             DBOS.recover_workflows(sorted(dead))
 
     def _enqueue_webhook(self, job_id: str, attempt: int) -> None:
         with SetWorkflowID(f"webhook {job_id} {attempt}"):
-            DBOS.enqueue_workflow(_CHORES, self._webhook, job_id, attempt)
+            DBOS.enqueue_workflow(_MAINTENANCE_QUEUE, self._webhook, job_id, attempt)
 
     def _step(self, name: str, function: Callable[..., T], *arguments: Any) -> T:
         def run() -> T:
@@ -151,7 +151,7 @@ class Workflows:
             with self._step_ended:
                 self._steps_running -= 1
                 self._step_ended.notify_all()
-            if self._site.halted.is_set():
+            if self._context.halted.is_set():
                 raise _Halted
 
 

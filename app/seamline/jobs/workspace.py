@@ -35,7 +35,7 @@ class Workspace:
         finally:
             shutil.rmtree(path, ignore_errors=True)
 
-    def bury_neighbours(self) -> None:
+    def remove_dead_workers(self) -> None:
         """The kernel frees a dead process's lock, so its jobs need not wait for its silence."""
         for folder in self._root.iterdir():
             if folder == self._folder:

@@ -1,4 +1,4 @@
-"""From a kind for each node to groups: search, narrow, and repeat cheap nodes rather than pass them on."""
+"""From a kind for each node to groups: search, cut, and repeat cheap nodes rather than pass them on."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from seamline.graph.analysis import Analysis
 from seamline.graph.cost import Costs
 from seamline.graph.edges import reads
 from seamline.graph.extract import region_of
-from seamline.partition.narrow import Link, Solved, narrow
+from seamline.partition.boundaries import Link, Solved, minimise_boundaries
 from seamline.partition.plan import Group, check_groups
 from seamline.partition.search import REMAINDER, Problem, search
 
@@ -61,7 +61,7 @@ class Grouper:
             producers[after] = producers[after] | {before}
         problem = Problem(kinds, producers, fences)
         stages = search(problem)
-        home = narrow(problem, stages, self._links, self._solved)
+        home = minimise_boundaries(problem, stages, self._links, self._solved)
         places = self._places(kinds, stages.kinds, home)
         groups = self._assemble(places, home, [executors[kind] for kind in stages.kinds])
         groups = self._with_constant_outputs(groups, executors[REMAINDER])

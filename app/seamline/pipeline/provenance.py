@@ -7,9 +7,9 @@ import functools
 from collections.abc import Sequence
 from importlib import metadata
 
+from seamline.nvidia.device import find_device
 from seamline.pipeline.job import Job
 from seamline.pipeline.source import SOURCE, source_digest
-from seamline.runtime.device import find_device
 from seamline.schema.manifest import Toolchain
 
 _LIBRARIES = ("seamline", "onnx", "onnx-ir", "onnxruntime-gpu", "onnxruntime")

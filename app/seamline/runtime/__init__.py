@@ -13,7 +13,7 @@ __all__ = ["OutOfProfileWarning", "Session", "load"]
 
 
 def __getattr__(name: str) -> Any:
-    # The service imports `runtime.device`, and must not load ONNX Runtime with it.
+    # The service imports `runtime.program`, and must not load ONNX Runtime with it.
     if name not in __all__:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
     return getattr(importlib.import_module(f"{__name__}.{'loading' if name == 'load' else 'session'}"), name)

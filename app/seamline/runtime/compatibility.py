@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from seamline.backends.tensorrt.editions import EDITIONS, OLDEST_COMPATIBLE
 from seamline.errors import IncompatibleBundleError
-from seamline.runtime.device import capability_number
+from seamline.nvidia.device import capability_number
+from seamline.nvidia.editions import EDITIONS, OLDEST_COMPATIBLE
 from seamline.schema.device import Device
 from seamline.schema.manifest import Toolchain
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from seamline.errors import ExecutionError
+from seamline.nvidia.library import DTYPES, errors_of, load_library
 from seamline.runtime.feeds import numpy_dtype
-from seamline.runtime.library import DTYPES, errors_of, load_library
 from seamline.runtime.program import Program
 from seamline.runtime.replay import Launch, ReplayPolicy
 from seamline.runtime.tensors import Buffers, OnDevice, Tensors

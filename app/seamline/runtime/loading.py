@@ -9,11 +9,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal, get_args
 
-from seamline.backends.tensorrt.editions import EDITIONS
 from seamline.errors import IncompatibleBundleError, InputError, choices
+from seamline.nvidia.device import find_device
+from seamline.nvidia.editions import EDITIONS
 from seamline.runtime.bundle import open_bundle
 from seamline.runtime.compatibility import check_compatible
-from seamline.runtime.device import find_device
 from seamline.runtime.program import Program, has_engine
 from seamline.runtime.session import Session
 from seamline.schema.manifest import Manifest

@@ -8,7 +8,7 @@ from typing import Self
 
 from pydantic import Field
 
-from seamline.backends.tensorrt.editions import EDITIONS
+from seamline.nvidia.editions import EDITIONS
 from seamline.schema.base import Frozen
 from seamline.schema.manifest import REMAINDER, Partition
 from seamline.schema.tensor import PartitionInput, Tensor

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from seamline.errors import InputError, OutOfProfileError
-from seamline.runtime.cuda import Gpu
+from seamline.nvidia.cuda import Gpu
 from seamline.runtime.engine import Engine
 from seamline.runtime.feeds import conform
 from seamline.runtime.onnx_part import OnnxPart

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from seamline.runtime.cuda import Gpu
+from seamline.nvidia.cuda import Gpu
 
 # Also the smallest buffer: TensorRT wants an address even for an empty tensor.
 _ALIGNMENT = 512

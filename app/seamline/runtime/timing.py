@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from seamline.runtime.cuda import Gpu
+from seamline.nvidia.cuda import Gpu
 from seamline.runtime.host import CPU
 from seamline.runtime.onnx_part import CUDA
 from seamline.runtime.program import Program

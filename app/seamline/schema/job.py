@@ -28,7 +28,7 @@ class Page(Frozen, Generic[T]):
     next_cursor: str | None = Field(None, description="Pass it as `cursor` for the next page.")
 
 
-class _Source(Frozen):
+class _Uploaded(Frozen):
     """As the last base class, it puts `id` first in the JSON, where a shell script can cut it out."""
 
     id: str = Field(description="The SHA-256 of the uploaded file.")
@@ -37,11 +37,11 @@ class _Source(Frozen):
     created_at: datetime
 
 
-class Model(ModelDescription, _Source):
+class Model(ModelDescription, _Uploaded):
     pass
 
 
-class Dataset(DatasetDescription, _Source):
+class Dataset(DatasetDescription, _Uploaded):
     pass
 
 

@@ -122,11 +122,11 @@ def _postgres_engine(url: sa.URL, settings: ServiceSettings) -> sa.Engine:
         connect_args={"autocommit": True, "connect_timeout": 5, "tcp_user_timeout": 10_000},
     )
     # A process that freezes in mid-transaction must lose its locks before others are taken for dead.
-    patience = int(settings.worker_timeout_seconds * 1000 / 3)
+    milliseconds = int(settings.worker_timeout_seconds * 1000 / 3)
 
     @sa.event.listens_for(engine, "connect")
     def prepare(connection: Any, _: Any) -> None:
-        connection.execute(f"SET idle_in_transaction_session_timeout = {patience}")
+        connection.execute(f"SET idle_in_transaction_session_timeout = {milliseconds}")
 
     return engine
 

@@ -43,7 +43,7 @@ class Claim:
     lease: Lease
     project: str
     job: Job
-    likeness: str | None
+    request_key: str | None
 
 
 @dataclass(frozen=True)

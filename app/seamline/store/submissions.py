@@ -97,7 +97,7 @@ class Submissions:
             "options": options.model_dump_json(exclude_unset=True),
             "labels": json.dumps(request.labels),
             "needs": needs.model_dump_json(),
-            "likeness": _likeness(project, request, options),
+            "likeness": _request_key(project, request, options),
             "submitted_by": actor,
         }
         connection.execute(jobs.insert().values(created_at=Now()), row)
@@ -125,7 +125,7 @@ class Submissions:
             )
 
 
-def _likeness(project: str, request: JobRequest, options: Options) -> str | None:
+def _request_key(project: str, request: JobRequest, options: Options) -> str | None:
     """Equal for jobs that would give one result on one worker. None: reuse nothing."""
     if not options.cache:
         return None

@@ -107,7 +107,7 @@ jobs = sa.Table(
     _text("labels"),
     _integer("priority"),
     _text("needs"),
-    _text("likeness", null=True),
+    _text("likeness", null=True),  # A claim's `request_key`.
     _text("result_key", null=True),
     _text("reused_from", null=True),
     _text("stage", null=True),
@@ -233,7 +233,7 @@ workers = sa.Table(
     "workers",
     metadata,
     _text("id", key=True),
-    _text("advert"),
+    _text("advert"),  # The worker's description, as JSON.
     sa.Column("draining", sa.Boolean, nullable=False),
     _real("started_at"),
     _real("expires_at"),

@@ -11,7 +11,7 @@ from seamline.schema.job import Worker
 from seamline.store.database import Database, Now, moment
 from seamline.store.tables import jobs, workers
 
-_ADVERTISED = {"host", "versions", "backends", "device", "slots"}
+_DESCRIBED = {"host", "versions", "backends", "device", "slots"}
 
 
 class Workers:
@@ -26,7 +26,7 @@ class Workers:
         """Say that the worker is alive, and may be taken for dead after `seconds` of silence."""
         fresh = {"seen_at": Now(), "expires_at": Now() + seconds, "draining": worker.draining}
         insert = self._database.insert(workers).values(
-            id=worker.id, advert=worker.model_dump_json(include=_ADVERTISED), started_at=Now(), **fresh
+            id=worker.id, advert=worker.model_dump_json(include=_DESCRIBED), started_at=Now(), **fresh
         )
         with self._database.write(durable=False) as connection:
             connection.execute(insert.on_conflict_do_update(index_elements=["id"], set_=fresh))

@@ -2,15 +2,15 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from seamline.backends.tensorrt import editions
 from seamline.backends.tensorrt.compile import compile_engine
-from seamline.backends.tensorrt.editions import RTX, STANDARD
 from seamline.backends.tensorrt.network import Network
 from seamline.backends.tensorrt.options import BuilderOptions, StandardOptions
 from seamline.backends.tensorrt.scalars import lift_scalars
+from seamline.backends.tensorrt.targets import check_targets, toolchain_of
 from seamline.errors import BackendUnavailableError, BuildError, InvalidOptionsError
 from seamline.isolation import Child
-from seamline.runtime.device import find_device
+from seamline.nvidia.device import find_device
+from seamline.nvidia.editions import RTX, STANDARD
 from seamline.schema.build import BuildRequest
 from seamline.schema.device import Device
 from tests.runtime.bundles import saved, shapes, values
@@ -138,20 +138,22 @@ def test_lifting_keeps_names_and_numbers_also_where_a_scalar_is_used_again(tmp_p
 
 
 def test_rtx_takes_an_unlisted_target_only_alone_and_on_that_gpu(monkeypatch):
-    monkeypatch.setattr(editions, "find_device", lambda: H100)
-    RTX.check_targets(["sm90"])
-    STANDARD.check_targets(["sm90", "sm100"])
+    monkeypatch.setattr("seamline.backends.tensorrt.targets.find_device", lambda: H100)
+    check_targets(RTX, ["sm90"])
+    check_targets(STANDARD, ["sm90", "sm100"])
     for targets in (["sm100"], ["sm90", "sm89"]):
         with pytest.raises(InvalidOptionsError, match=f"cannot build for {targets[0]}. Choose from sm75"):
-            RTX.check_targets(targets)
+            check_targets(RTX, targets)
     with pytest.raises(InvalidOptionsError, match="oldest is sm75"):
-        STANDARD.check_targets(["sm61"])
+        check_targets(STANDARD, ["sm61"])
 
 
 def test_a_toolchain_says_where_its_engines_load():
-    portable = RTX.toolchain(BuilderOptions(), (), H100)
+    portable = toolchain_of(RTX, BuilderOptions(), (), H100)
     assert portable.version == Network(RTX.name, ()).library.trt.__version__
     assert f"TensorRT-RTX {portable.version}, on compute capability sm80, sm86" in portable.loads_on
-    assert STANDARD.toolchain(StandardOptions(), (), H100).capabilities == ("sm90",)
-    wide = STANDARD.toolchain(StandardOptions(hardware_compatible=True, version_compatible=True), (), H100)
+    assert toolchain_of(STANDARD, StandardOptions(), (), H100).capabilities == ("sm90",)
+    wide = toolchain_of(
+        STANDARD, StandardOptions(hardware_compatible=True, version_compatible=True), (), H100
+    )
     assert "later releases of its major version, on compute capability sm80 and later" in wide.loads_on

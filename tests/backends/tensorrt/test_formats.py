@@ -6,9 +6,10 @@ import pytest
 
 import seamline.runtime
 from seamline.backends.tensorrt.compile import compile_engine
-from seamline.backends.tensorrt.editions import RTX, STANDARD
 from seamline.backends.tensorrt.options import StandardOptions
+from seamline.backends.tensorrt.targets import toolchain_of
 from seamline.errors import BuildError, IncompatibleBundleError
+from seamline.nvidia.editions import RTX, STANDARD
 from seamline.runtime.compatibility import check_compatible
 from seamline.runtime.loading import open_program, uses_gpu
 from seamline.schema.build import BuildRequest
@@ -76,7 +77,7 @@ def test_for_a_target_without_the_format_its_nodes_fall_back(pipeline):
 
 
 def test_hardware_compatible_engines_begin_at_the_first_gpu_with_their_formats():
-    toolchain = STANDARD.toolchain(StandardOptions(hardware_compatible=True), (), gpu("sm90"), oldest=89)
+    toolchain = toolchain_of(STANDARD, StandardOptions(hardware_compatible=True), (), gpu("sm90"), oldest=89)
     toolchain = toolchain.model_copy(update={"version": "10.16"})
     check_compatible(toolchain, "10.16", gpu("sm89"))
     with pytest.raises(IncompatibleBundleError, match="built for sm89 and later"):

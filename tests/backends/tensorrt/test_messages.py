@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from seamline.errors import ExecutionError
+from seamline.nvidia.device import find_device
+from seamline.nvidia.library import load_library
 from seamline.pipeline.progress import Journal
 from seamline.runtime import load
-from seamline.runtime.device import find_device
 from seamline.runtime.engine import Engine
-from seamline.runtime.library import load_library
 from seamline.runtime.loading import open_program
 from tests.pipeline.harness import noise, parse
 from tests.pipeline.test_cache import Folder

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from seamline.backends.protocol import Backend
-from seamline.backends.tensorrt.editions import RTX, STANDARD, Edition
+from seamline.backends.tensorrt.options import BuilderOptions, StandardOptions
+from seamline.backends.tensorrt.targets import check_targets, toolchain_of
+from seamline.nvidia.editions import RTX, STANDARD, Edition
 from seamline.partition.selector import Refusal, Review
 from seamline.schema.build import BuildRequest
 from seamline.schema.device import Device
@@ -37,7 +39,7 @@ class _TensorRTBackend(Backend):
 
     @classmethod
     def check_targets(cls, targets: Sequence[str]) -> None:
-        cls.edition.check_targets(targets)
+        check_targets(cls.edition, targets)
 
     @classmethod
     def warm(cls) -> None:
@@ -51,7 +53,7 @@ class _TensorRTBackend(Backend):
         return RULES
 
     def before_partitioning(self) -> None:
-        self._support.survey(self.context)
+        self._support.check_nodes(self.context)
         self._nodes = [node for node in self.context.analysis.model.graph if not self.select(node)]
 
     def select(self, node: ir.Node) -> Refusal | None:
@@ -74,7 +76,7 @@ class _TensorRTBackend(Backend):
     def toolchain(self, targets: Sequence[str], device: Device | None) -> Toolchain:
         from seamline.backends.tensorrt.formats import oldest_capability
 
-        return self.edition.toolchain(self.options, targets, device, oldest_capability(self._nodes))
+        return toolchain_of(self.edition, self.options, targets, device, oldest_capability(self._nodes))
 
     @functools.cached_property
     def _support(self) -> Support:
@@ -87,12 +89,12 @@ class TensorRTRtx(_TensorRTBackend):
     edition = RTX
     name = RTX.name
     summary = "TensorRT-RTX. Builds on any worker, for RTX GPUs."
-    options_model = RTX.options_model
+    options_model = BuilderOptions
 
 
 class TensorRT(_TensorRTBackend):
     edition = STANDARD
     name = STANDARD.name
     summary = "TensorRT 10 or 11. Builds on a worker with the target's GPU."
-    options_model = STANDARD.options_model
+    options_model = StandardOptions
     needs_gpu = True

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from seamline.backends.tensorrt.editions import EDITIONS, Edition
-from seamline.backends.tensorrt.messages import passes_a_limit
 from seamline.backends.tensorrt.network import Network
 from seamline.backends.tensorrt.options import BuilderOptions, StandardOptions
 from seamline.errors import BackendUnavailableError, BuildError
-from seamline.runtime.device import find_device
+from seamline.nvidia.device import find_device
+from seamline.nvidia.editions import EDITIONS, STANDARD, Edition
+from seamline.nvidia.messages import passes_a_limit
 from seamline.schema.build import BuildRequest
 from seamline.schema.tensor import Profile
 
@@ -23,7 +23,8 @@ def compile_engine(request: BuildRequest, plugins: Sequence[Path]) -> list[str]:
     `BuildError` is a fault of this graph; `BackendUnavailableError` means that no graph would build here.
     """
     edition = EDITIONS[request.backend]
-    options = edition.options_model.model_validate(request.backend_options)
+    options_model = StandardOptions if edition is STANDARD else BuilderOptions
+    options = options_model.model_validate(request.backend_options)
     network = Network(edition.name, plugins)
     content = None
     if options.lift_scalars:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import onnx_ir as ir
 
 from seamline.graph.edges import with_nested
+from seamline.nvidia.device import capability_number
 from seamline.partition.selector import Refusal
-from seamline.runtime.device import capability_number
 
 # The first compute capability with each, from NVIDIA's support matrix.
 _TYPES = {

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from seamline.backends.tensorrt.messages import changes_meaning, tidy, without_driver_search
 from seamline.errors import BackendUnavailableError
-from seamline.runtime.library import DTYPES, Library, Logged, errors_of, load_library
+from seamline.nvidia.library import DTYPES, Library, Logged, errors_of, load_library
+from seamline.nvidia.messages import changes_meaning, tidy, without_driver_search
 from seamline.schema.base import Frozen
 from seamline.schema.tensor import Tensor
 

@@ -23,7 +23,7 @@ from seamline.graph.edges import name_of, reads, with_nested
 from seamline.graph.extract import Region, region_of, view
 from seamline.graph.shapes.arguments import shape_arguments
 from seamline.graph.shapes.contents import RULES as ARITHMETIC
-from seamline.graph.shapes.likeness import attribute_key
+from seamline.graph.shapes.memo_keys import attribute_key
 from seamline.graph.types import is_tensor, type_name
 from seamline.partition.selector import Refusal, Review
 from seamline.schema.config import PipelineConfig
@@ -41,7 +41,7 @@ class Support:
         self._groups: dict[Hashable, Parsed] = {}
         self._numbers = itertools.count()
 
-    def survey(self, context: Context) -> None:
+    def check_nodes(self, context: Context) -> None:
         graph = context.analysis.model.graph
         self.refusals = {node: refusal for node in graph if (refusal := _obstacle(node, context))}
         is_plain = not self.refusals and not context.analysis.sources

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seamline.errors import InvalidModelError
-from seamline.graph.mapped import Region
+from seamline.graph.mapped import ByteRange
 from seamline.graph.reading import sniff
 from seamline.graph.reading.members import (
     DECOMPRESSORS,
@@ -25,7 +25,7 @@ from seamline.graph.reading.members import (
     Admission,
     check_upload_size,
     damage_as,
-    is_litter,
+    is_system_file,
     listed,
 )
 from seamline.graph.reading.wire import looks_like_model
@@ -35,13 +35,13 @@ _CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
-class Source:
-    model: Region
-    beside: Callable[[str], Region | None]
+class ModelFiles:
+    model: ByteRange
+    beside: Callable[[str], ByteRange | None]
     """The file at a clean path relative to the model, if there is one."""
 
 
-def open_source(path: Path, workspace: Path, config: PipelineConfig, *, neighbours: bool) -> Source:
+def open_model_files(path: Path, workspace: Path, config: PipelineConfig, *, neighbours: bool) -> ModelFiles:
     if neighbours and path.is_dir():
         path = _model_in_folder(path, config)
     if not path.is_file() or not os.access(path, os.R_OK):
@@ -54,7 +54,7 @@ def open_source(path: Path, workspace: Path, config: PipelineConfig, *, neighbou
             return _choose(_unzip(path, workspace, Admission(config, InvalidModelError)))
         if kind == "tar":
             return _choose(_untar(path, workspace, Admission(config, InvalidModelError)))
-    return Source(Region.of(path), lambda name: _neighbour(folder, name) if neighbours else None)
+    return ModelFiles(ByteRange.of(path), lambda name: _neighbour(folder, name) if neighbours else None)
 
 
 def _new_folder(workspace: Path) -> Path:
@@ -64,7 +64,7 @@ def _new_folder(workspace: Path) -> Path:
 
 def _decompress(path: Path, workspace: Path, config: PipelineConfig) -> tuple[Path, sniff.Container | None]:
     for _ in range(MAX_LAYERS + 1):
-        kind = sniff.container(Region.of(path).head(sniff.HEAD_BYTES))
+        kind = sniff.container(ByteRange.of(path).head(sniff.HEAD_BYTES))
         if kind is None or kind not in DECOMPRESSORS:
             return path, kind
         admission = Admission(config, InvalidModelError)
@@ -81,7 +81,7 @@ def _decompress(path: Path, workspace: Path, config: PipelineConfig) -> tuple[Pa
     raise InvalidModelError("The file is compressed several times over. Compress it once.")
 
 
-def _unzip(path: Path, workspace: Path, admission: Admission) -> dict[str, Region]:
+def _unzip(path: Path, workspace: Path, admission: Admission) -> dict[str, ByteRange]:
     files = {}
     with zipfile.ZipFile(path) as archive:
         members = admission.zip_members(archive)
@@ -90,20 +90,20 @@ def _unzip(path: Path, workspace: Path, admission: Admission) -> dict[str, Regio
         for number, (name, info) in enumerate(members.items()):
             with archive.open(info) as source, (folder / str(number)).open("wb") as file:
                 shutil.copyfileobj(source, file, _CHUNK)
-            files[name] = Region.of(folder / str(number))
+            files[name] = ByteRange.of(folder / str(number))
     return files
 
 
-def _untar(path: Path, workspace: Path, admission: Admission) -> dict[str, Region]:
-    whole = Region.of(path)
-    files: dict[str, Region] = {}
+def _untar(path: Path, workspace: Path, admission: Admission) -> dict[str, ByteRange]:
+    whole = ByteRange.of(path)
+    files: dict[str, ByteRange] = {}
     with tarfile.open(path, "r:") as archive:
         for name, member in admission.tar_members(archive).items():
             if member.issparse() and (source := archive.extractfile(member)):
                 target = _new_folder(workspace) / "0"
                 with target.open("wb") as file:
                     shutil.copyfileobj(source, file, _CHUNK)
-                files[name] = Region.of(target)
+                files[name] = ByteRange.of(target)
             elif member.offset_data + member.size > whole.size:
                 raise tarfile.ReadError(f"it ends within {listed([name])}")
             else:
@@ -132,33 +132,33 @@ def _only(models: list[str], others: list[str], where: str) -> str:
     return models[0]
 
 
-def _choose(files: dict[str, Region]) -> Source:
+def _choose(files: dict[str, ByteRange]) -> ModelFiles:
     models = [name for name in files if _is_onnx(name)]
-    models = models or [name for name, region in files.items() if looks_like_model(region)]
+    models = models or [name for name, span in files.items() if looks_like_model(span)]
     model = _only(models, list(files), "archive")
     # Where the model was made, `Weights.bin` and `weights.bin` may have been one file.
-    any_case: dict[str, Region | None] = {}
-    for name, region in files.items():
-        any_case[name.casefold()] = None if name.casefold() in any_case else region
+    any_case: dict[str, ByteRange | None] = {}
+    for name, span in files.items():
+        any_case[name.casefold()] = None if name.casefold() in any_case else span
 
-    def beside(name: str) -> Region | None:
+    def beside(name: str) -> ByteRange | None:
         name = unicodedata.normalize("NFC", posixpath.join(posixpath.dirname(model), name))
         return files.get(name) or any_case.get(name.casefold())
 
-    return Source(files[model], beside)
+    return ModelFiles(files[model], beside)
 
 
 def _model_in_folder(folder: Path, config: PipelineConfig) -> Path:
     admission = Admission(config, InvalidModelError)
     names: list[str] = []
     for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".") and not is_litter(name)]
+        folders[:] = [name for name in folders if not name.startswith(".") and not is_system_file(name)]
         admission.count(len(files) + len(folders))
-        names += [str(Path(parent, name).relative_to(folder)) for name in files if not is_litter(name)]
+        names += [str(Path(parent, name).relative_to(folder)) for name in files if not is_system_file(name)]
     return folder / _only([name for name in names if _is_onnx(name)], sorted(names), "folder")
 
 
-def _neighbour(folder: Path, name: str) -> Region | None:
+def _neighbour(folder: Path, name: str) -> ByteRange | None:
     path = folder
     try:
         for part in name.split("/"):
@@ -168,6 +168,6 @@ def _neighbour(folder: Path, name: str) -> Region | None:
                     f"The weight file {listed([name])} is reached through a link, which is never followed. "
                     "Copy the model and its weights into one folder (cp -L)."
                 )
-        return Region.of(path) if path.is_file() and os.access(path, os.R_OK) else None
+        return ByteRange.of(path) if path.is_file() and os.access(path, os.R_OK) else None
     except OSError:
         return None

@@ -24,8 +24,8 @@ DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {"gzip": gzip.open, "bzip2": bz
 MAX_LAYERS = 2  # A .tar.gz that a web server compressed once more.
 
 _NAMES_SHOWN = 10
-_LITTER = {"__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
-_LITTER |= {".git", ".gitattributes", ".gitignore", ".gitkeep"}
+_SYSTEM_FILES = {"__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
+_SYSTEM_FILES |= {".git", ".gitattributes", ".gitignore", ".gitkeep"}
 # What the standard library's readers raise for bad bytes.
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -58,9 +58,9 @@ def relative_name(name: str) -> str | None:
     return None if name.partition("/")[0] == ".." else name
 
 
-def is_litter(name: str) -> bool:
+def is_system_file(name: str) -> bool:
     parts = name.split("/")
-    return parts[-1].startswith("._") or not _LITTER.isdisjoint(parts)
+    return parts[-1].startswith("._") or not _SYSTEM_FILES.isdisjoint(parts)
 
 
 @contextlib.contextmanager
@@ -116,7 +116,7 @@ class Admission:
                 f"The archive member {listed([given])} is absolute or climbs out of the archive. "
                 "Pack the files with relative paths."
             )
-        if folder or given.endswith("\\") or is_litter(name):
+        if folder or given.endswith("\\") or is_system_file(name):
             return None
         if not plain:
             raise self._refusal(

@@ -12,7 +12,7 @@ from typing import IO
 import numpy as np
 
 from seamline.errors import InvalidDatasetError
-from seamline.graph.reading.members import is_litter, listed, relative_name
+from seamline.graph.reading.members import is_system_file, listed, relative_name
 from seamline.graph.reading.sample_files import HOW
 
 _CHUNK = 1 << 20
@@ -50,7 +50,7 @@ def is_npz(archive: zipfile.ZipFile) -> bool:
     `numpy.savez` writes zip64 whatever the size. Another writer's names are taken for paths where they can
     be, and `sample_check.by_input` joins them again for a model that has such inputs.
     """
-    infos = [info for info in archive.infolist() if not is_litter(info.filename)]
+    infos = [info for info in archive.infolist() if not is_system_file(info.filename)]
     if not infos or not all(info.filename.endswith(".npy") for info in infos):
         return False
     by_numpy = all(info.extract_version == zipfile.ZIP64_VERSION for info in infos)
@@ -58,7 +58,7 @@ def is_npz(archive: zipfile.ZipFile) -> bool:
 
 
 def members(archive: zipfile.ZipFile, sample: str) -> list[zipfile.ZipInfo]:
-    infos = [info for info in archive.infolist() if not (info.is_dir() or is_litter(info.filename))]
+    infos = [info for info in archive.infolist() if not (info.is_dir() or is_system_file(info.filename))]
     others = [info.filename for info in infos if not info.filename.endswith(".npy")]
     if others or not infos:
         holds = f"holds {listed(others)}, and not only arrays" if others else "is empty"

@@ -16,7 +16,7 @@ from typing import IO, cast
 
 from seamline.errors import InvalidDatasetError
 from seamline.graph.reading import sniff
-from seamline.graph.reading.members import DECOMPRESSORS, MAX_LAYERS, Admission, is_litter, listed
+from seamline.graph.reading.members import DECOMPRESSORS, MAX_LAYERS, Admission, is_system_file, listed
 
 HOW = (
     "Give an .npz per sample (numpy.savez(path, **feeds)), a folder per sample with INPUT.npy or "
@@ -74,9 +74,9 @@ def folder_files(folder: Path, admission: Admission) -> dict[str, Path]:
 
     found: dict[str, Path] = {}
     for parent, folders, files in os.walk(folder, onerror=refuse):
-        folders[:] = sorted(name for name in folders if not is_litter(name))
+        folders[:] = sorted(name for name in folders if not is_system_file(name))
         admission.count(len(folders) + len(files))
-        for path in (Path(parent, name) for name in (*folders, *sorted(files)) if not is_litter(name)):
+        for path in (Path(parent, name) for name in (*folders, *sorted(files)) if not is_system_file(name)):
             given = path.relative_to(folder).as_posix()
             if path.is_dir() and not path.is_symlink():
                 continue

@@ -10,7 +10,7 @@ import onnx
 from onnx import AttributeProto
 
 from seamline.errors import InvalidModelError
-from seamline.graph.mapped import Region
+from seamline.graph.mapped import ByteRange
 from seamline.graph.reading import operators
 from seamline.graph.reading.order import topological_order
 from seamline.graph.reading.outline import require_text
@@ -33,7 +33,7 @@ class Structure:
         self._functions = {(item.domain, item.name, item.overload): item for item in model.functions}
         self._in_function = False
 
-    def settle(self, inline_data: Mapping[int, Region]) -> None:
+    def settle(self, inline_data: Mapping[int, ByteRange]) -> None:
         main = self._model.graph
         self._graph(main, ChainMap(), inline_data, is_main=True)
         if not main.output:
@@ -50,7 +50,7 @@ class Structure:
         self._weights.require_files()
 
     def _graph(
-        self, graph: onnx.GraphProto, outer: _Scope, data: Mapping[int, Region], *, is_main: bool = False
+        self, graph: onnx.GraphProto, outer: _Scope, data: Mapping[int, ByteRange], *, is_main: bool = False
     ) -> set[str]:
         """Returns the names that the graph captures from outside."""
         weights = self._initializers(graph, data)
@@ -71,7 +71,7 @@ class Structure:
         _type_passed_outputs(graph)
         return captured
 
-    def _initializers(self, graph: onnx.GraphProto, data: Mapping[int, Region]) -> set[str]:
+    def _initializers(self, graph: onnx.GraphProto, data: Mapping[int, ByteRange]) -> set[str]:
         for index, tensor in enumerate(graph.initializer):
             require_text(tensor.name)
             self._weights.settle(tensor, data.get(index))

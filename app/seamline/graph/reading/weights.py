@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx import TensorProto
 
 from seamline.errors import InvalidModelError, LimitError
-from seamline.graph.mapped import MappedTensor, Region, SpillFile
+from seamline.graph.mapped import ByteRange, MappedTensor, SpillFile
 from seamline.graph.reading import sniff
 from seamline.graph.reading.members import listed, relative_name
 from seamline.graph.reading.wire import MAPPED_FROM
@@ -33,15 +33,15 @@ def data_type(code: int, owner: str) -> ir.DataType:
 class Weights:
     """After `settle`, a tensor holds its own data, or its location is an index into `mapped`."""
 
-    def __init__(self, beside: Callable[[str], Region | None], config: PipelineConfig) -> None:
+    def __init__(self, beside: Callable[[str], ByteRange | None], config: PipelineConfig) -> None:
         self.mapped: list[MappedTensor] = []
         self._beside = beside
         self._config = config
-        self._files: dict[str, Region | None] = {}
+        self._files: dict[str, ByteRange | None] = {}
         self._made_bytes = 0
         self._spill: SpillFile | None = None
 
-    def settle(self, tensor: TensorProto, data: Region | None = None) -> None:
+    def settle(self, tensor: TensorProto, data: ByteRange | None = None) -> None:
         owner = f"The weight {listed([tensor.name])}" if tensor.name else "A constant"
         dtype = data_type(tensor.data_type, owner)
         count = _element_count(list(tensor.dims), owner)
@@ -71,7 +71,7 @@ class Weights:
 
     def require_files(self) -> None:
         """Called once all tensors are settled, so that one error names every missing file."""
-        if missing := [name for name, region in self._files.items() if region is None]:
+        if missing := [name for name, span in self._files.items() if span is None]:
             raise InvalidModelError(
                 f"The model keeps weights in files that did not come with it: {listed(missing)}. "
                 "Send a zip or tar that holds the .onnx file with those files beside it."
@@ -105,7 +105,7 @@ class Weights:
             tensor.string_data.extend(dense)
         elif dense.nbytes > MAPPED_FROM and ir.DataType(tensor.data_type).bitwidth >= 8:
             self._spill = self._spill or SpillFile()
-            self._point_at(tensor, self._spill.keep(dense).region)
+            self._point_at(tensor, self._spill.keep(dense).span)
         else:
             tensor.raw_data = ir.Tensor(dense).tobytes()
         return tensor
@@ -118,7 +118,7 @@ class Weights:
                 "unpacked. The service's operator can raise SEAMLINE_MAX_UNPACKED_BYTES."
             )
 
-    def _point_at(self, tensor: TensorProto, data: Region) -> None:
+    def _point_at(self, tensor: TensorProto, data: ByteRange) -> None:
         for field in ("external_data", "data_location", "raw_data"):
             tensor.ClearField(field)
         if data.size <= MAPPED_FROM:
@@ -128,7 +128,7 @@ class Weights:
         tensor.external_data.add(key="location", value=str(len(self.mapped)))
         self.mapped.append(MappedTensor(data, ir.DataType(tensor.data_type), tuple(tensor.dims), tensor.name))
 
-    def _external(self, tensor: TensorProto, size: int, owner: str) -> Region | None:
+    def _external(self, tensor: TensorProto, size: int, owner: str) -> ByteRange | None:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         name = relative_name(location) if location and isinstance(location, str) else None
@@ -160,7 +160,7 @@ class Weights:
         return file.part(offset, size)
 
 
-def _refuse_stand_in(name: str, file: Region | None) -> None:
+def _refuse_stand_in(name: str, file: ByteRange | None) -> None:
     head = file.head(sniff.HEAD_BYTES) if file else b""
     if head.lstrip().lower().startswith((b"version https://git-lfs", b"<!doctype html", b"<html")):
         raise InvalidModelError(f"The weight file {listed([name])} is {sniff.stranger(head)}.")

@@ -13,7 +13,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from seamline.errors import InvalidModelError, LimitError
-from seamline.graph.mapped import Region
+from seamline.graph.mapped import ByteRange
 from seamline.graph.reading import sniff
 from seamline.schema.config import PipelineConfig
 
@@ -70,21 +70,21 @@ def _fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int
         yield tag >> 3, kind, start, body, at
 
 
-def looks_like_model(region: Region) -> bool:
+def looks_like_model(span: ByteRange) -> bool:
     wanted = {(_IR_VERSION, _VARINT), (_GRAPH, _SIZED), (_OPSET, _SIZED)}
     try:
-        fields = zip(range(32), _fields(region.view(), 0, region.size), strict=False)
+        fields = zip(range(32), _fields(span.view(), 0, span.size), strict=False)
         return wanted <= {field[:2] for _, field in fields}
     except DecodeError:
         return False
 
 
-def parse(region: Region, config: PipelineConfig) -> tuple[onnx.ModelProto, dict[int, Region]]:
+def parse(span: ByteRange, config: PipelineConfig) -> tuple[onnx.ModelProto, dict[int, ByteRange]]:
     """The model, and the data that was left out of it, by the initializer's position."""
-    head = region.head(sniff.HEAD_BYTES)
+    head = span.head(sniff.HEAD_BYTES)
     starts_right = _USUAL_START.match(head) is not None
     try:
-        model, data = _parse(region, config)
+        model, data = _parse(span, config)
         if model.HasField("graph") and model.ir_version > 0:
             return model, data
         cut_off = starts_right
@@ -94,7 +94,7 @@ def parse(region: Region, config: PipelineConfig) -> tuple[onnx.ModelProto, dict
         raise InvalidModelError(f"The file is not an ONNX model: it is {words}.")
     if cut_off:
         raise InvalidModelError(
-            f"The model is cut off: the file ends early, after {region.size:,} bytes. "
+            f"The model is cut off: the file ends early, after {span.size:,} bytes. "
             "Download, copy or export it again."
         )
     raise InvalidModelError(
@@ -110,26 +110,26 @@ def too_many_nodes(config: PipelineConfig) -> LimitError:
     )
 
 
-def _parse(region: Region, config: PipelineConfig) -> tuple[onnx.ModelProto, dict[int, Region]]:
-    data = region.view()
+def _parse(span: ByteRange, config: PipelineConfig) -> tuple[onnx.ModelProto, dict[int, ByteRange]]:
+    data = span.view()
     model = onnx.ModelProto()
-    left: dict[int, Region] = {}
+    left: dict[int, ByteRange] = {}
     pending = 0
     for count, (number, kind, start, body, end) in enumerate(_fields(data, 0, len(data))):
         if count > _MAX_MODEL_FIELDS:
             raise DecodeError
         if (number, kind) == (_GRAPH, _SIZED):
             model.MergeFromString(data[pending:start])
-            _parse_graph(model.graph, region.part(body, end - body), left, config)
+            _parse_graph(model.graph, span.part(body, end - body), left, config)
             pending = end
     model.MergeFromString(data[pending:])
     return model, left
 
 
 def _parse_graph(
-    graph: onnx.GraphProto, region: Region, left: dict[int, Region], config: PipelineConfig
+    graph: onnx.GraphProto, span: ByteRange, left: dict[int, ByteRange], config: PipelineConfig
 ) -> None:
-    data = region.view()
+    data = span.view()
     pending, nodes = 0, len(graph.node)
     graph.SetInParent()
     for number, kind, start, body, end in _fields(data, 0, len(data)):
@@ -140,13 +140,13 @@ def _parse_graph(
         elif (number, kind) == (_INITIALIZER, _SIZED) and end - body > MAPPED_FROM:
             graph.MergeFromString(data[pending:start])
             pending = end
-            if weights := _parse_tensor(graph.initializer.add(), region.part(body, end - body)):
+            if weights := _parse_tensor(graph.initializer.add(), span.part(body, end - body)):
                 left[len(graph.initializer) - 1] = weights
     graph.MergeFromString(data[pending:])
 
 
-def _parse_tensor(tensor: onnx.TensorProto, region: Region) -> Region | None:
-    data = region.view()
+def _parse_tensor(tensor: onnx.TensorProto, span: ByteRange) -> ByteRange | None:
+    data = span.view()
     fields = list(zip(range(_MAX_TENSOR_FIELDS), _fields(data, 0, len(data)), strict=False))
     payloads = [field for _, field in fields if field[0] in (_RAW_DATA, _FLOAT_DATA)]
     if len(fields) < _MAX_TENSOR_FIELDS and len(payloads) == 1 and payloads[0][1] == _SIZED:
@@ -155,6 +155,6 @@ def _parse_tensor(tensor: onnx.TensorProto, region: Region) -> Region | None:
         # Packed floats are laid out exactly as raw data is.
         is_raw = number == _RAW_DATA or tensor.data_type == onnx.TensorProto.FLOAT
         if is_raw and tensor.data_location != onnx.TensorProto.EXTERNAL:
-            return region.part(body, end - body)
+            return span.part(body, end - body)
     tensor.ParseFromString(data)
     return None

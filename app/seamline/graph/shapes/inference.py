@@ -13,8 +13,8 @@ from seamline.graph.edges import bodies, is_random, name_of, reads
 from seamline.graph.shapes import contents, control_flow
 from seamline.graph.shapes.arguments import filtered_inputs, shape_arguments
 from seamline.graph.shapes.contents import MAX_ELEMENTS, Contents, Operands
-from seamline.graph.shapes.likeness import memo_key
-from seamline.graph.shapes.observations import Observations, Witness
+from seamline.graph.shapes.memo_keys import memo_key
+from seamline.graph.shapes.observations import Observations, ObservedRuns
 from seamline.graph.shapes.operators import Operators
 from seamline.graph.shapes.rules import ConflictError, Fresh, Sketch
 from seamline.graph.shapes.sequences import Sequences
@@ -35,7 +35,7 @@ class Level(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Source:
+class DataDependency:
     """A node at which shapes begin to depend on data."""
 
     detail: str
@@ -55,13 +55,13 @@ class Inference:
         self.dims: dict[ir.Value, Dims | None] = {}
         self.contents: dict[ir.Value, Contents | None] = {}
         self.levels: dict[ir.Value, Level] = {}
-        self.sources: dict[ir.Node, Source] = {}
+        self.sources: dict[ir.Node, DataDependency] = {}
         self.inherited: dict[ir.Value, ir.Node] = {}
         """For a tensor whose shape, or whose contents read from shapes, depend on data: the source."""
         self.lost_at: list[ir.Node] = []
         self.conflicts: dict[ir.Node, str] = {}
         self.depth = 0
-        self.witness = Witness(observations, self.symbols)
+        self.runs = ObservedRuns(observations, self.symbols)
         self._operators = Operators(model.opset_imports, self.symbols)
         self._sequences = Sequences()
         self._relevant = _shape_setting_values(model.graph, followed)
@@ -116,7 +116,7 @@ class Inference:
                 dims.append(named[label])
             self.dims[value] = tuple(dims) if value.shape is not None and is_tensor(value) else None
             self.levels[value] = Level.DATA
-            self.witness.bind_shape(name_of(value), dims)
+            self.runs.bind_shape(name_of(value), dims)
             self._name_contents(value, "input_value")
 
     def _visit(self, node: ir.Node) -> None:
@@ -206,10 +206,10 @@ class Inference:
             return
         if sketch is None and self._may_vary_rank(node):
             self.varying_rank.add(output)
-        if self.witness.observations and not self.depth:
+        if self.runs.observations and not self.depth:
             if output not in self.varying_rank:
-                sketch = self.witness.correct(name, sketch, by_data=kind == "data")
-            output.type = output.type or self.witness.type_of(name)
+                sketch = self.runs.correct(name, sketch, by_data=kind == "data")
+            output.type = output.type or self.runs.type_of(name)
         lost = sketch is None and all(map(self._is_described, node.inputs))
         dims: list[Dim] = []
         for axis, dim in enumerate(sketch or ()):
@@ -222,7 +222,7 @@ class Inference:
             else:
                 dims.append(self.symbols.canonical(dim))
         if fresh:
-            self.witness.bind_shape(name, dims)
+            self.runs.bind_shape(name, dims)
         if lost and not self.depth and node not in self.lost_at[-1:]:
             self.lost_at.append(node)
         self._set_dims(output, None if sketch is None else tuple(dims))
@@ -276,7 +276,7 @@ class Inference:
                 self.symbols.add_root(Root(kind, name, name, index)) for index in range(math.prod(sizes))
             ]
             self.contents[value] = contents.as_contents(items, sizes)
-            self.witness.bind_contents(name, items)
+            self.runs.bind_contents(name, items)
 
     def _small_shape(self, value: ir.Value) -> tuple[int, ...] | None:
         dims = self.dims.get(value)
@@ -293,7 +293,7 @@ class Inference:
             if output.name and (dims is None or self.symbols.depends_on_data(dims)):
                 self.inherited[output] = node if cause else upstream  # type: ignore[assignment]
                 if cause:
-                    self.sources[node] = Source(cause, self._set_by_inputs(node))
+                    self.sources[node] = DataDependency(cause, self._set_by_inputs(node))
             elif upstream is not None and self.levels[output] == Level.SHAPES:
                 known = self.contents.get(output)
                 if known is None or self.symbols.depends_on_data(known.flat):

@@ -26,7 +26,7 @@ class Observation:
 Observations: TypeAlias = Sequence[Observation]
 
 
-class Witness:
+class ObservedRuns:
     def __init__(self, observations: Observations, symbols: Symbols) -> None:
         self.observations = observations
         self.bindings: list[dict[sympy.Symbol, int]] = [{} for _ in observations]

@@ -62,19 +62,19 @@ class Operators:
         return [Fresh() if dim is None else dim for dim in dims]
 
     def _stand_in(self, operands: Operands, *, with_shapes: bool) -> ir.Node:
-        """A detached twin of the node, so that no library writes to the real graph."""
+        """A detached copy of the node, so that no library writes to the real graph."""
         node = operands.node
         inputs: list[ir.Value | None] = []
         for index, value in enumerate(node.inputs):
             if value is None:
                 inputs.append(None)
                 continue
-            twin = ir.Value(name=f"in{index}", type=value.type)
+            copy = ir.Value(name=f"in{index}", type=value.type)
             if with_shapes:
                 dims = operands.shapes[index]
-                twin.shape = None if dims is None else ir.Shape([self._symbols.to_ir(dim) for dim in dims])
-                twin.const_value = _constant(value, operands.contents[index])
-            inputs.append(twin)
+                copy.shape = None if dims is None else ir.Shape([self._symbols.to_ir(dim) for dim in dims])
+                copy.const_value = _constant(value, operands.contents[index])
+            inputs.append(copy)
         outputs = [
             ir.Value(name=f"out{index}" if value.name else "") for index, value in enumerate(node.outputs)
         ]

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field, replace
 import onnx_ir as ir
 
 from seamline.errors import InvalidModelError
-from seamline.graph.lineage import add_origins, origins
 from seamline.graph.names import Names
+from seamline.graph.origins import add_origins, origins
 from seamline.graph.simplify.constants import constant_tensor, initializer, is_constant
 
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
@@ -104,13 +104,13 @@ class _Copier:
     def _like(self, value: ir.Value, frame: _Frame) -> ir.Value:
         """A new value to stand for `value`. The main graph's names have first claim."""
         if value in frame.results:
-            return _twin(frame.results[value], frame.results[value].name)
+            return _copy(frame.results[value], frame.results[value].name)
         name = value.name
         if name and value.graph is self._main and name in self._unclaimed_values:
             self._unclaimed_values.remove(name)
         elif name:
             name = self._value_names.claim(frame.prefix + name)
-        return _twin(value, name)
+        return _copy(value, name)
 
     def _define(self, value: ir.Value, frame: _Frame) -> ir.Value:
         made = frame.values[value] = self._like(value, frame)
@@ -207,7 +207,7 @@ class _Copier:
             frame.values[actual] = value
 
 
-def _twin(value: ir.Value, name: str | None) -> ir.Value:
+def _copy(value: ir.Value, name: str | None) -> ir.Value:
     """Types and shapes are mutable, so a copy must not share them."""
     if value.type is None:
         return ir.Value(name=name)

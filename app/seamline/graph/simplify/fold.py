@@ -13,7 +13,7 @@ import onnx_ir as ir
 from seamline.graph.mapped import SpillFile
 from seamline.graph.reading.operators import schema
 from seamline.graph.simplify.constants import constant_of
-from seamline.graph.simplify.sameness import SMALL_BYTES, attributes_key, is_pure, tensor_key
+from seamline.graph.simplify.subexpressions import SMALL_BYTES, attributes_key, is_pure, tensor_key
 
 _FREE_GROWTH = 256 << 10
 """Beyond this, a result may be only as large as the weights that it replaces."""
@@ -32,7 +32,7 @@ _Inputs = Sequence[ir.TensorProtocol | None]
 _Outputs = list[ir.TensorProtocol] | None
 
 
-class Folder:
+class ConstantFolder:
     def __init__(self, model: ir.Model, max_bytes: int) -> None:
         self._opset = model.opset_imports.get("", 1)
         self._bytes_left = max_bytes

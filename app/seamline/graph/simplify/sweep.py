@@ -1,45 +1,45 @@
-"""One pass in running order that folds constants, takes constant branches and merges twins."""
+"""One pass in running order that folds constants, takes constant branches and merges equal nodes."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
 from seamline.graph.edges import bodies
-from seamline.graph.lineage import add_origins, origins
 from seamline.graph.names import Names
+from seamline.graph.origins import add_origins, origins
 from seamline.graph.simplify.constants import constant_of, constant_tensor, initializer, is_constant
-from seamline.graph.simplify.fold import Folder
-from seamline.graph.simplify.ledger import Ledger, detach
-from seamline.graph.simplify.sameness import SMALL_BYTES, Twins
+from seamline.graph.simplify.fold import ConstantFolder
+from seamline.graph.simplify.origin_tracker import OriginTracker, detach
+from seamline.graph.simplify.subexpressions import SMALL_BYTES, CommonSubexpressions
 
 
 class Sweep:
     """Value names must be unique across nested graphs. Recursion follows nesting."""
 
-    def __init__(self, model: ir.Model, ledger: Ledger, max_fold_bytes: int) -> None:
+    def __init__(self, model: ir.Model, tracker: OriginTracker, max_fold_bytes: int) -> None:
         self.changed = False
         self._model = model
-        self._ledger = ledger
-        self._folder = Folder(model, max_fold_bytes)
+        self._tracker = tracker
+        self._folder = ConstantFolder(model, max_fold_bytes)
         self._node_names: Names | None = None
 
     def run(self, graph: ir.Graph) -> None:
-        twins = Twins()
+        seen = CommonSubexpressions()
         gone = []
         # The iterator also visits the nodes of a branch that is spliced in after its If.
         for node in graph:
-            if self._replace(graph, node, twins):
-                self._ledger.note_inputs(node)
+            if self._replace(graph, node, seen):
+                self._tracker.note_inputs(node)
                 detach(node)
                 gone.append(node)
             elif node.attributes and (nested := bodies(node)):
-                self._ledger.note_inputs(node)
+                self._tracker.note_inputs(node)
                 for body in nested:
                     self.run(body)
         graph.remove(gone)
         self.changed |= bool(gone)
 
-    def _replace(self, graph: ir.Graph, node: ir.Node, twins: Twins) -> bool:
+    def _replace(self, graph: ir.Graph, node: ir.Node, seen: CommonSubexpressions) -> bool:
         if node.domain:
             return False
         if node.op_type == "If":
@@ -55,12 +55,12 @@ class Sweep:
             for value, tensor in zip((value for value in node.outputs if value.name), tensors, strict=True):
                 self._make_constant(graph, node, value, tensor)
             return True
-        twin = twins.earlier(node)
-        if twin is None or any(value.is_graph_output() for value in node.outputs):
+        earlier = seen.earlier(node)
+        if earlier is None or any(value.is_graph_output() for value in node.outputs):
             return False
-        for value, kept in zip(node.outputs, twin.outputs, strict=True):
+        for value, kept in zip(node.outputs, earlier.outputs, strict=True):
             value.replace_all_uses_with(kept)
-        self._ledger.absorb(twin, [node])
+        self._tracker.absorb(earlier, [node])
         return True
 
     def _make_constant(
@@ -69,7 +69,7 @@ class Sweep:
         new = initializer(old.name, tensor)
         graph.register_initializer(new)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
-        self._ledger.absorb(new, [node])
+        self._tracker.absorb(new, [node])
         return new
 
     def _alias(self, graph: ir.Graph, node: ir.Node, tensor: ir.TensorProtocol) -> bool:
@@ -80,7 +80,7 @@ class Sweep:
             self._make_constant(graph, node, output, tensor)
         else:
             output.replace_all_uses_with(source)
-            self._ledger.absorb(source, [node])
+            self._tracker.absorb(source, [node])
         return True
 
     def _take_branch(self, graph: ir.Graph, node: ir.Node) -> bool:
@@ -90,7 +90,7 @@ class Sweep:
         branch = node.attributes.get_graph("then_branch" if condition.numpy().item() else "else_branch")
         if branch is None or len(branch.outputs) != len(node.outputs) or branch.inputs:
             return False
-        self._ledger.note_inputs(node)
+        self._tracker.note_inputs(node)
         results, nodes, weights = list(branch.outputs), list(branch), list(branch.initializers.values())
         branch.outputs.clear()
         branch.remove(nodes)
@@ -110,7 +110,7 @@ class Sweep:
             renamed.add(new)
             new.name, new.type, new.shape = old.name, old.type or new.type, old.shape
             old.replace_all_uses_with(new, replace_graph_outputs=True)
-            self._ledger.absorb(new.producer() or new, [node])
+            self._tracker.absorb(new.producer() or new, [node])
         for inner in nodes:
             add_origins(inner, origins(node))
         graph.insert_after(node, nodes)

@@ -16,6 +16,7 @@ import onnx_ir as ir
 from seamline.export.archive import sha256_of
 from seamline.graph.save import save
 from seamline.isolation import in_background
+from seamline.nvidia.device import find_device
 from seamline.pipeline.build.local import worth_building_at_once
 from seamline.pipeline.build.timing_cache import TimingBuilder
 from seamline.pipeline.job import Job
@@ -23,7 +24,6 @@ from seamline.pipeline.planning.partitions import Part, Profiles
 from seamline.pipeline.provenance import library_versions
 from seamline.pipeline.task import Builder, Cache
 from seamline.report.wording import count
-from seamline.runtime.device import find_device
 from seamline.schema.build import BuildRequest, BuildResult
 
 

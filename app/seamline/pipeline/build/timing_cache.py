@@ -7,10 +7,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from seamline.backends.tensorrt.editions import EDITIONS
+from seamline.nvidia.device import find_device
+from seamline.nvidia.editions import EDITIONS
 from seamline.pipeline.source import source_digest
 from seamline.pipeline.task import Builder, Cache
-from seamline.runtime.device import find_device
 from seamline.schema.build import BuildRequest, BuildResult
 
 

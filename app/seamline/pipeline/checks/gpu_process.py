@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from seamline.errors import BackendUnavailableError, ChildError, ExecutionError, OutOfProfileError
 from seamline.isolation import Child
-from seamline.runtime.device import find_device
+from seamline.nvidia.device import find_device
 from seamline.runtime.engine import logger
 from seamline.runtime.feeds import conform, numpy_dtype, read_arrays, write_arrays
 from seamline.runtime.program import Program

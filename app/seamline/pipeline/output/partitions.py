@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from seamline.graph.analysis import uploaded_name
 from seamline.graph.edges import bodies, name_of, operator_of, with_nested
-from seamline.graph.lineage import origins
+from seamline.graph.origins import origins
 from seamline.graph.types import weight_bytes
 from seamline.partition.plan import Group
 from seamline.partition.selector import Refusal

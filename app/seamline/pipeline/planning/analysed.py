@@ -12,8 +12,8 @@ import onnx_ir as ir
 from seamline.errors import InvalidOptionsError
 from seamline.graph.analysis import Analysis, analyse, uploaded_name
 from seamline.graph.cost import Costs
-from seamline.graph.lineage import origins
 from seamline.graph.normalise import tidy
+from seamline.graph.origins import origins
 from seamline.graph.rewrite import Applied, Rule, apply_rules
 from seamline.graph.shapes.observations import Observations
 from seamline.graph.types import is_tensor
@@ -131,10 +131,10 @@ class Study:
         return dataclasses.replace(study, observations=self.observations, rewrites=rewrites), applied
 
     def _describe(self, applied: Sequence[Applied]) -> list[Rewrite]:
-        lineage = {node.name: origins(node) for node in self.model.graph}
+        origins_of = {node.name: origins(node) for node in self.model.graph}
         names: dict[Rule, dict[str, None]] = {}
         for each in applied:
-            found = (origin for name in each.replaced for origin in lineage.get(name, ()))
+            found = (origin for name in each.replaced for origin in origins_of.get(name, ()))
             names.setdefault(each.rule, {}).update(dict.fromkeys(found))
         return [
             Rewrite(rule=rule.name, detail=rule.summary, nodes=tuple(nodes)) for rule, nodes in names.items()

@@ -13,7 +13,7 @@ from seamline.backends.protocol import Backend, Context
 from seamline.errors import NotFullyCompiledError
 from seamline.graph.analysis import uploaded_name
 from seamline.graph.edges import name_of, operator_of, reads, with_nested
-from seamline.graph.lineage import origins
+from seamline.graph.origins import origins
 from seamline.graph.rewrite import Rule, Trigger
 from seamline.partition.plan import Plan
 from seamline.partition.planner import Planner

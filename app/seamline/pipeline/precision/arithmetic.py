@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 
 from seamline.graph.edges import bodies, name_of, reads, with_nested
-from seamline.graph.lineage import origins
+from seamline.graph.origins import origins
 from seamline.pipeline.precision.slots import MOVES
 from seamline.schema.options import Precision
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import onnx
 import onnx_ir as ir
 
-from seamline.graph.lineage import add_origins, origins
+from seamline.graph.origins import add_origins, origins
 from seamline.graph.serialise import serialise
 from seamline.graph.simplify.flatten import flatten
 from seamline.pipeline.precision.formats import Format
@@ -68,8 +68,8 @@ def _convert(model: ir.Model, opset: int) -> ir.Model | None:
         return None
     for before, after in zip(old, new, strict=True):
         after.type, after.shape = before.type, before.shape
-    lineage = {node.name: origins(node) for node in model.graph}
+    origins_of = {node.name: origins(node) for node in model.graph}
     for node in graph:
-        add_origins(node, lineage.get(node.name, ()))
+        add_origins(node, origins_of.get(node.name, ()))
     converted.ir_version = max(converted.ir_version, _IR_VERSION)
     return flatten(converted)

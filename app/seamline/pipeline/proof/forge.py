@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from seamline.backends.tensorrt.editions import EDITIONS
 from seamline.errors import ExecutionError, IncompatibleBundleError
+from seamline.nvidia.device import find_device
+from seamline.nvidia.editions import EDITIONS
 from seamline.pipeline.build.engines import Failure, Forge
 from seamline.pipeline.checks.gpu_process import GpuProcess
 from seamline.pipeline.job import Job
@@ -22,7 +23,6 @@ from seamline.pipeline.proof.rig import Rig
 from seamline.pipeline.reference.runs import Reference
 from seamline.pipeline.task import Builder, Cache
 from seamline.runtime.compatibility import check_compatible
-from seamline.runtime.device import find_device
 from seamline.schema.build import BuildResult
 from seamline.schema.device import Device
 from seamline.schema.options import Precision

@@ -14,8 +14,8 @@ from seamline.backends.tensorrt.compile import compile_engine
 from seamline.backends.tensorrt.rewrites import RULES
 from seamline.errors import BuildError
 from seamline.graph.analysis import analyse
-from seamline.graph.lineage import origins
 from seamline.graph.normalise import normalise, tidy
+from seamline.graph.origins import origins
 from seamline.graph.rewrite import apply_rules
 from seamline.schema.build import BuildRequest
 from seamline.schema.config import PipelineConfig
@@ -34,9 +34,9 @@ class Trial:
             node.name = f"{node.op_type}_{index}"
         model = normalise(ir.from_proto(self.before), PipelineConfig(), fold=True)
         analyse(model)
-        uploaded = _lineage(model)
+        uploaded = _all_origins(model)
         applied = apply_rules(model, [rule for rule in RULES if trigger in rule.trigger])
-        assert _lineage(model) == uploaded
+        assert _all_origins(model) == uploaded
         self.rules = [each.rule.name for each in applied]
         analyse(model)
         self.rewritten = ir.to_proto(model)
@@ -82,7 +82,7 @@ class Trial:
         self.assert_builds()
 
 
-def _lineage(model):
+def _all_origins(model):
     return {name for item in (*model.graph, *model.graph.initializers.values()) for name in origins(item)}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from seamline.backends.tensorrt.rewrites.bool_and_uint8 import CAST_BYTES_FIRST, REDUCE_FLAGS
 from seamline.backends.tensorrt.rewrites.dft import DFT_AS_MATMUL
 from seamline.backends.tensorrt.rewrites.functions import (
     EXPAND_ATTENTION,
@@ -13,7 +14,6 @@ from seamline.backends.tensorrt.rewrites.fused_attention import UNFUSE_ATTENTION
 from seamline.backends.tensorrt.rewrites.lift_1d import LIFT_1D
 from seamline.backends.tensorrt.rewrites.lift_resize import LIFT_RESIZE
 from seamline.backends.tensorrt.rewrites.masks.rule import MASKED_ROWS
-from seamline.backends.tensorrt.rewrites.narrow_types import CAST_BYTES_FIRST, REDUCE_FLAGS
 from seamline.backends.tensorrt.rewrites.norms import UNFUSE_NORM
 from seamline.backends.tensorrt.rewrites.sequences import UNPACK_SEQUENCE
 from seamline.backends.tensorrt.rewrites.slice_axes import SPELL_OUT_AXES

@@ -38,14 +38,14 @@ def _expand(node: ir.Node, draft: Draft) -> None:
             if (source := _resolve(each, given)) is not None
         ]
         inputs = [values.get(name) for name in inner.input]
-        twin = ir.Node("", inner.op_type, inputs, attributes, num_outputs=len(inner.output))
+        copy = ir.Node("", inner.op_type, inputs, attributes, num_outputs=len(inner.output))
         if inner.op_type == "Constant":
-            tensor = known(ir.convenience.get_const_tensor(twin.outputs[0]))
+            tensor = known(ir.convenience.get_const_tensor(copy.outputs[0]))
             values[inner.output[0]] = draft.constant(tensor.numpy(), tensor.dtype)
         else:
-            draft.nodes.append(twin)
+            draft.nodes.append(copy)
             values.update(
-                (name, value) for name, value in zip(inner.output, twin.outputs, strict=True) if name
+                (name, value) for name, value in zip(inner.output, copy.outputs, strict=True) if name
             )
     draft.replace(node, *map(values.get, body.output))
 

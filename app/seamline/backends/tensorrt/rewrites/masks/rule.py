@@ -24,8 +24,8 @@ from seamline.graph.rewrite import Rule
 _HARMLESS = {"Gather": 0, "GatherElements": 0, "GatherND": 0, "Div": 1, "Mod": 1}
 
 
-class _Region:
-    """The nodes between the NonZeros of one mask and its scatters, with their dense twins."""
+class _MaskedNodes:
+    """The nodes between the NonZeros of one mask and its scatters, with their dense forms."""
 
     def __init__(self, first: ir.Node, draft: Draft) -> None:
         self._draft = draft
@@ -33,7 +33,7 @@ class _Region:
         self._mask = plain_mask(known(first.inputs[0]))
         self._dense = Dense(self._mask, draft)
         self._facts: dict[ir.Value, Facts] = {}
-        self._twins: dict[ir.Value, ir.Value] = {}
+        self._dense_of: dict[ir.Value, ir.Value] = {}
         self._unflattened: dict[ir.Node, ir.Value] = {}
         self.readers = {first}
 
@@ -51,7 +51,7 @@ class _Region:
 
     def _follow(self, step: Step) -> None:
         node = step.node
-        inputs = [None if value is None else self._twins.get(value, value) for value in node.inputs]
+        inputs = [None if value is None else self._dense_of.get(value, value) for value in node.inputs]
         if node.op_type == "ScatterND" and step[0].row_axis is None:
             require(step.mark is not Mark.TAINTED and step[1].row_axis == known(step[2].row_axis))
             self._draft.replace(node, self._dense.scatter(node, list(map(known, inputs)), step[0], step[1]))
@@ -83,14 +83,14 @@ class _Region:
         require(base not in self._facts and updates.mark is not Mark.TAINTED)
         require(updates.shape[1:] == data.shape[rank:])
         indices = Facts((Mark.COUNT, rank), np.array([[*map(Coordinate, range(rank))]], dtype=object))
-        inputs = [base, self._draft.op("Transpose", self._dense.coordinates), self._twins[rows]]
+        inputs = [base, self._draft.op("Transpose", self._dense.coordinates), self._dense_of[rows]]
         self._draft.replace(node, self._dense.scatter(node, inputs, data, indices))
 
-    def _add(self, node: ir.Node, facts: Facts, twin: ir.Value) -> None:
+    def _add(self, node: ir.Node, facts: Facts, dense: ir.Value) -> None:
         (value,) = node.outputs
         readers = value.consumers()
         require(not value.is_graph_output() and all(reader.graph is self._graph for reader in readers))
-        self._facts[value], self._twins[value] = facts, twin
+        self._facts[value], self._dense_of[value] = facts, dense
         self.readers.update(readers)
 
 
@@ -105,7 +105,7 @@ def _takes_one_for_each_row(step: Step) -> bool:
 
 
 def _rewrite(first: ir.Node, draft: Draft) -> None:
-    region = _Region(first, draft)
+    region = _MaskedNodes(first, draft)
     for node in draft.onward:
         region.visit(node)
         if not region.readers:

@@ -21,7 +21,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     """Calls a function again while it meets an outage, for `seconds` or until `stop` is set."""
 
     stop: threading.Event
@@ -43,6 +43,6 @@ class Patience:
             pause = min(pause * 2, _LONGEST_PAUSE)
 
 
-def endless(stop: threading.Event) -> Patience:
+def retry_forever(stop: threading.Event) -> RetryPolicy:
     """For recording how something ended, where no error could be recorded in its place."""
-    return Patience(stop, outages=(UnavailableError, DiskFullError))
+    return RetryPolicy(stop, outages=(UnavailableError, DiskFullError))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from seamline.graph.edges import reads, with_nested
-from seamline.graph.lineage import add_origins, origins
+from seamline.graph.origins import add_origins, origins
 
 Item = ir.Node | ir.Value
 
@@ -18,7 +18,7 @@ def detach(node: ir.Node) -> None:
             inner.replace_input_with(index, None)
 
 
-class Ledger:
+class OriginTracker:
     """Who took whose place. Origins are worked out at the end, or a long chain would be quadratic."""
 
     def __init__(self) -> None:

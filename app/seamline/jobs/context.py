@@ -12,9 +12,9 @@ from seamline.store import Store
 
 
 @dataclass(frozen=True)
-class Site:
+class WorkerContext:
     store: Store
-    advert: Worker
+    worker: Worker
     workspace: Workspace
     compilers: Compilers
     halted: threading.Event = field(default_factory=threading.Event)

@@ -18,7 +18,7 @@ def find_device() -> Device | None:
         from cuda.bindings import driver
     except (OSError, ImportError):
         return None
-    from seamline.runtime.cuda import checked
+    from seamline.nvidia.cuda import checked
 
     attribute = driver.CUdevice_attribute
     try:

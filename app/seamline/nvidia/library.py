@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from seamline.backends.tensorrt.editions import EDITIONS
-from seamline.backends.tensorrt.messages import is_harmless, tidy
 from seamline.errors import BackendUnavailableError
+from seamline.nvidia.editions import EDITIONS
+from seamline.nvidia.messages import is_harmless, tidy
 
 # TensorRT's types under the names that manifests use.
 DTYPES = {

@@ -1,4 +1,4 @@
-"""Spending the search's slack on narrower boundaries.
+"""Spending the search's slack on smaller boundaries.
 
 Each node that could run in several stages goes to its earliest or its latest. A late node forces
 its consumers to be late too, and a tensor is free when all that touch it agree, so the best choice
@@ -41,7 +41,7 @@ class _Tangle:
     """Bytes lost when any of these nodes is late."""
 
 
-def narrow(
+def minimise_boundaries(
     problem: Problem, stages: Stages, links: Iterable[Link], solved: Solved | None = None
 ) -> list[int]:
     """The stage of each node. `solved` carries answers over to a later call, where most tangles recur."""

@@ -45,7 +45,7 @@ def _attribute_key(attribute: ir.Attr) -> Hashable:
     return tensor_key(attribute.value) if attribute.type == ir.AttributeType.TENSOR else id(attribute)
 
 
-class Twins:
+class CommonSubexpressions:
     """Finds, within one graph, an earlier node that computes the same."""
 
     def __init__(self) -> None:

@@ -29,9 +29,9 @@ _LIBRARIES = (
 _SECONDS = 300
 
 
-def survey(settings: ServiceSettings) -> Worker:
-    with Child("The worker's survey") as child:
-        found, device = child.call(_survey, seconds=_SECONDS)
+def describe_worker(settings: ServiceSettings) -> Worker:
+    with Child("The search for backends") as child:
+        found, device = child.call(_find_backends, seconds=_SECONDS)
     names = [backend.name for backend in found]
     for name in settings.worker_backends:
         if name not in names:
@@ -65,9 +65,9 @@ def _versions(settings: ServiceSettings) -> dict[str, str]:
     return versions
 
 
-def _survey() -> tuple[tuple[WorkerBackend, ...], Device | None]:
+def _find_backends() -> tuple[tuple[WorkerBackend, ...], Device | None]:
     from seamline.backends.registry import available
-    from seamline.runtime.device import find_device
+    from seamline.nvidia.device import find_device
 
     device = find_device()
     usable = (backend for backend in available().values() if device or not backend.needs_gpu)

@@ -1,4 +1,4 @@
-"""The watch over dead workers and waiting jobs."""
+"""Taking back the jobs of dead workers, and reviewing those that wait."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from seamline.store import Store
 BEATS_PER_TIMEOUT = 5
 
 
-class Overseer:
+class WorkerMonitor:
     """Each worker has one. An API process without a worker runs its own, for the time when none is alive."""
 
     def __init__(self, store: Store, also: Callable[[bool], None] | None = None) -> None:
@@ -22,7 +22,7 @@ class Overseer:
         self._also = also
         self._timeout = store.settings.worker_timeout_seconds
         self._connected_since = self._last_contact = -math.inf
-        self._routine = Routine("overseer", self._turn, self._timeout / BEATS_PER_TIMEOUT)
+        self._routine = Routine("worker monitor", self._turn, self._timeout / BEATS_PER_TIMEOUT)
 
     def __enter__(self) -> Self:
         self.start()

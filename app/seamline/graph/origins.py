@@ -1,6 +1,6 @@
 """Which nodes of the uploaded model a node or a constant stands for.
 
-Lineage lives in `meta`, which is never serialised and which `Model.clone` carries along.
+Origins live in `meta`, which is never serialised and which `Model.clone` carries along.
 """
 
 from __future__ import annotations
