@@ -171,6 +171,13 @@ def test_what_is_at_risk_in_fp16_stays_in_fp32_with_its_reason(name):
     assert result.reduced
 
 
+def test_without_samples_what_accumulates_stays_in_fp32_with_its_own_reason():
+    text = (
+        f"{X_TO_Y} <float k = {{1e9}}> {{ [large] a = Mul(x, k)  b = Tanh(a)  [n] y = LpNormalization(b) }}"
+    )
+    assert "accumulates" in lowered(partition(text), cases=()).kept["n"]
+
+
 def test_bf16_has_the_range_that_fp16_lacks():
     assert lowered(partition(f"{X_TO_Y} {RISKS['near_the_limit'][0]}"), "bf16").kept == {}
 

@@ -24,6 +24,7 @@ from seamline.pipeline.precision.slots import (
     is_float,
     is_weight,
     running_in_half,
+    selects_for_a_product,
     slots,
 )
 from seamline.pipeline.precision.writer import Writer
@@ -187,12 +188,16 @@ def _refused(
 
 
 def _ranks(model: ir.Model, allowed: Mapping[str, Slots]) -> dict[str, int]:
-    """Weights make an engine's size, and products its time. What only moves one tensor follows that."""
+    """Weights make an engine's size, and products its time. What only moves one tensor follows that,
+    and a Where before a product follows the product.
+    """
     ranks = {}
     for node in (node for node in model.graph if node.name in allowed):
         floats = [value for value in node.inputs if value is not None and is_float(value)]
         if any(is_weight(value) and len(value.shape or ()) > 1 for value in floats):
             ranks[name_of(node)] = 2
+        elif selects_for_a_product(node, allowed):
+            continue
         elif node.op_type not in MOVES or len(floats) > 1 or any(map(is_weight, floats)):
             ranks[name_of(node)] = int(node.op_type in PRODUCTS)
     return ranks

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -114,7 +114,20 @@ def running_in_half(graph: ir.Graph, allowed: dict[str, Slots]) -> dict[str, Slo
         if own is None:
             continue
         inputs = [value for index in own.inputs if (value := node.inputs[index]) is not None]
-        if node.op_type not in MOVES or any(value in halves or is_weight(value) for value in inputs):
+        follows = any(value in halves or is_weight(value) for value in inputs)
+        if node.op_type not in MOVES or follows or selects_for_a_product(node, allowed):
             chosen[name_of(node)] = own
             halves.update(node.outputs[index] for index in own.outputs)
     return chosen
+
+
+def selects_for_a_product(node: ir.Node, allowed: Collection[str]) -> bool:
+    """The cast gives the same numbers before a Where as after it.
+
+    TensorRT fails to fuse Softmax, Where, Cast and MatMul in that order, and PyTorch puts such a Where into
+    masked attention.
+    """
+    result = node.outputs[0]
+    if node.op_type != "Where" or result.is_graph_output():
+        return False
+    return all(user.op_type in PRODUCTS and user.name in allowed for user in result.consumers())
