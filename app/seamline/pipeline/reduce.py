@@ -59,19 +59,22 @@ def reduce_precision(
 
 
 def _qualified(verification: Verification, parts: Sequence[Part]) -> Verification:
-    """Generated inputs cannot show that real ones stay in FP16's range."""
-    unproven = list(dict.fromkeys(name for part in parts if part.lowered for name in part.lowered.unproven))
-    if not unproven:
+    """For a job without samples. Generated inputs cannot show that real ones stay in FP16's range."""
+    if not any(part.is_reduced for part in parts):
         return verification
+    update: dict[str, object] = {}
     limitation = (
-        f"Only generated inputs show that FP16 has the range for {count(len(unproven), 'tensor')}, "
-        f"starting with '{unproven[0]}'. Real inputs may overflow it: send samples."
+        "Half precision's rounding was judged on generated inputs only. To judge real ones, send samples."
     )
-    update: dict[str, object] = {"limitations": (*verification.limitations, limitation)}
-    if verification.outcome == "passed":
-        detail = f"FP16's range is not proven, and there are no samples. {verification.detail}"
-        update |= {"outcome": "inconclusive", "detail": detail}
-    return verification.model_copy(update=update)
+    if unproven := [*dict.fromkeys(name for part in parts if part.lowered for name in part.lowered.unproven)]:
+        limitation = (
+            f"Only generated inputs show that FP16 has the range for {count(len(unproven), 'tensor')}, "
+            f"starting with '{unproven[0]}'. Real inputs may overflow it: send samples."
+        )
+        if verification.outcome == "passed":
+            detail = f"FP16's range is not proven, and there are no samples. {verification.detail}"
+            update = {"outcome": "inconclusive", "detail": detail}
+    return verification.model_copy(update={**update, "limitations": (*verification.limitations, limitation)})
 
 
 def _starts(lowered: Sequence[Part]) -> list[int]:

@@ -193,6 +193,21 @@ def test_a_mask_that_no_case_used_is_still_safe(precision):
     assert np.isfinite(Session(result.emulated).run({"x": X, "mask": np.zeros(X.shape, bool)})["y"]).all()
 
 
+@BOTH
+def test_masked_attention_as_pytorch_exports_it_builds_with_its_products_in_half(precision, engine_bytes):
+    text = """g (float[2,6,32,64] x, bool[2,1,32,32] mask) => (float[2,6,32,64] y)
+        <float low = {-3.4028234e38}, float zero = {0}> {
+        k = Transpose<perm = [0, 1, 3, 2]>(x)  [scores] a = MatMul(x, k)  b = Where(mask, zero, low)
+        c = Add(a, b)  p = Softmax(c)  lost = IsNaN(p)  q = Where(lost, zero, p)  [mix] y = MatMul(q, x) }"""
+    feeds = {
+        "x": RNG.normal(size=(2, 6, 32, 64)).astype(np.float32),
+        "mask": RNG.random((2, 1, 32, 32)) < 0.9,
+    }
+    result = lowered(partition(text), precision, [feeds | {"x": feeds["x"] / 4}])
+    assert result.reduced >= {"scores", "mix"}
+    assert engine_bytes(result.model)
+
+
 def test_a_guard_against_division_by_zero_survives():
     text = f"""{X_TO_Y} <float tiny = {{1e-12}}> {{ [abs] a = Abs(x)  [floor] b = Max(a, tiny)
         [div] c = Div(x, b)

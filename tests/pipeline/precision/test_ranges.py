@@ -96,7 +96,8 @@ def test_a_range_that_rests_on_generated_inputs_is_inconclusive_until_there_are_
 def test_a_job_whose_ranges_are_all_proven_passes_also_across_partitions(pipeline):
     text = f"{TOKENS} {{ e = Gather(table, ids) a = MatMul(e, w) n = Neg(a) y = MatMul(n, w) }}"
     report = pipeline(parse(text, table=noise(999, 64), w=W), exclude_ops=["Neg"], **OPTIONS).report
-    assert (report.verification.outcome, report.verification.limitations) == ("passed", ())
+    (limitation,) = report.verification.limitations
+    assert (report.verification.outcome, "rounding" in limitation) == ("passed", True)
     assert (report.summary.engines, report.precision.reduced_flop_share) == (2, 1)
 
 

@@ -121,7 +121,14 @@ def magnitudes(graph: ir.Graph) -> dict[str, Magnitude]:
 
 
 def _is_real(value: ir.Value | None) -> bool:
-    return value is not None and value.dtype is not None and value.dtype.is_floating_point()
+    """A narrower float may round far upwards."""
+    dtype = value.dtype if value else None
+    return dtype is not None and dtype.is_floating_point() and dtype.bitwidth >= 16
+
+
+def _rank(value: ir.Value | None) -> int:
+    """0 if it is unknown."""
+    return len(value.shape or ()) if value else 0
 
 
 def _of_array(array: np.ndarray) -> Magnitude:
@@ -148,14 +155,14 @@ def _bias(node: ir.Node, index: int, known: _Known) -> Magnitude:
 
 
 def _move(node: ir.Node, known: _Known) -> Magnitude:
-    source, last = node.inputs[0], len(node.outputs[0].shape or ()) - 1
+    source, last = node.inputs[0], _rank(node.outputs[0]) - 1
     match node.op_type:
         case "Identity" | "Dropout" | "Reshape" | "Flatten" | "Squeeze" | "Unsqueeze" | "Expand":
             keeps_rows = same_width(source, node.outputs[0])
         case "Transpose":
             keeps_rows = node.attributes.get_ints("perm", (0,))[-1] == last
         case "Gather":
-            rank = len(source.shape or ()) if source else 0
+            rank = _rank(source)
             keeps_rows = rank > 1 and node.attributes.get_int("axis", 0) % rank != rank - 1
         case _:
             keeps_rows = False
@@ -215,7 +222,7 @@ def _clip(node: ir.Node, known: _Known) -> Magnitude:
 
 def _softmax(node: ir.Node, known: _Known) -> Magnitude:
     # Before opset 13 it spans all axes from `axis` on, and so the last one too.
-    along_rows = node.attributes.get_int("axis", -1) in (-1, len(node.outputs[0].shape or ()) - 1)
+    along_rows = node.attributes.get_int("axis", -1) in (-1, _rank(node.outputs[0]) - 1)
     return Magnitude(1.0, total=1.0 if along_rows else math.inf)
 
 
@@ -228,14 +235,14 @@ def _multiply(node: ir.Node, known: _Known) -> Magnitude:
 
 
 def _layer_norm(node: ir.Node, known: _Known) -> Magnitude:
-    rank, axis = len(node.outputs[0].shape or ()), node.attributes.get_int("axis", -1)
+    rank, axis = _rank(node.inputs[0]), node.attributes.get_int("axis", -1)
     length = math.sqrt(_finite(count(node.inputs[0], range(axis - rank if axis >= 0 else axis, 0))))
     return Magnitude(0.0, length).times(known.spread(node, 1)).plus(_bias(node, 2, known))
 
 
 def _channel_norm(node: ir.Node, known: _Known) -> Magnitude:
     first = 2 if node.op_type == "InstanceNormalization" else 1
-    size = count(node.inputs[0], range(first, len(node.outputs[0].shape or ())))
+    size = count(node.inputs[0], range(first, _rank(node.inputs[0])))
     length = math.sqrt(_finite(size) / node.attributes.get_int("num_groups", 1))
     return Magnitude(length * known.of(node.inputs[1]).peak + known.of(node.inputs[2]).peak)
 

@@ -55,8 +55,8 @@ def risks(
     if half.has_narrow_range:
         findings += [_growth(graph, observed=seen is not None), _bounded(graph, half, evidence)]
         if seen is None or not evidence.has_samples:
-            reason = "With no samples to observe, what it accumulates might overflow FP16."
-            findings.append((node, reason) for node in graph if node.op_type in _ACCUMULATING)
+            unseen = "With no samples to observe, what it accumulates might overflow FP16."
+            findings.append((node, unseen) for node in graph if node.op_type in _ACCUMULATING)
     findings += [_integers(graph), ((n, "A running sum drifts.") for n in graph if n.op_type == "CumSum")]
     found: dict[str, str] = {}
     for finding in findings:
