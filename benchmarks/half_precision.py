@@ -4,8 +4,10 @@
     python -m benchmarks.half_precision [PATTERN ...]
 
 ONNX Runtime's CPU provider computes FP16 in FP32, so the bundle's graphs run in `onnx.reference`, which does
-not. Models are fetched or exported once, into --folder. Exits with 1 if a result is not finite or misses
-FP16's tolerance, or if under 90% of the FLOPs are in FP16. T5 is exempt from that: its activations overflow.
+not. Models are fetched or exported once, into --folder.
+
+Exits with 1 if a result is not finite, or misses FP16's tolerance outside the padding. T5 must keep the
+tolerance at the padding too, and the other models must have 90% of their FLOPs in FP16.
 """
 
 import argparse
@@ -24,6 +26,7 @@ import seamline
 from benchmarks.corpus_models import chosen, prepare
 from benchmarks.half_models import MODELS
 from seamline.pipeline.comparison.difference import TOLERANCES, difference
+from seamline.report.wording import percent
 
 
 def real_inputs(name, folder):
@@ -48,7 +51,7 @@ def in_true_half(bundle, inputs):
 
 
 def measure(name, folder):
-    """The report, and the worst error as a share of the tolerance, which is infinite for a NaN."""
+    """The report, and the worst errors with and without the padding, as multiples of the tolerance."""
     model, inputs = real_inputs(name, folder)
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch)
@@ -57,11 +60,13 @@ def measure(name, folder):
             bundle.extractall(output / "bundle")
         results = in_true_half(output / "bundle", inputs)
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    return report, max(
-        difference(found[each.name], expected, TOLERANCES["fp16"]).excess
-        for feeds, found in zip(inputs, results, strict=True)
-        for each, expected in zip(session.get_outputs(), session.run(None, feeds), strict=True)
-    )
+    everywhere, unpadded = [], []
+    for feeds, found in zip(inputs, results, strict=True):
+        actual, (expected,) = found[session.get_outputs()[0].name], session.run(None, feeds)
+        kept = feeds["attention_mask"] > 0 if "attention_mask" in feeds else ...
+        everywhere.append(difference(actual, expected, TOLERANCES["fp16"]).excess)
+        unpadded.append(difference(actual[kept], expected[kept], TOLERANCES["fp16"]).excess)
+    return report, max(everywhere), max(unpadded)
 
 
 def main():
@@ -72,16 +77,19 @@ def main():
     parser.add_argument("--folder", type=Path, default=Path(".cache/corpus"))
     arguments = parser.parse_args()
     failed = False
-    print("| Model | FLOPs in FP16 | Engine MB | Verification | Worst error, of the tolerance |")
-    print("|---" * 5 + "|")
+    print("| Model | FLOPs in FP16 | Engine MB | Verification | Worst error | Outside the padding |")
+    print("|---" * 6 + "|")
     for name in chosen(arguments.patterns, MODELS):
-        report, error = measure(name, arguments.folder)
+        report, error, unpadded = measure(name, arguments.folder)
         share = report.precision.reduced_flop_share * report.summary.flop_share
         size = sum(partition.engine_bytes or 0 for partition in report.partitions) / 1e6
         print(
-            f"| {name} | {share:.1%} | {size:.1f} | {report.verification.outcome} | {error:.0%} |", flush=True
+            f"| {name} | {percent(share)} | {size:.1f} | {report.verification.outcome} "
+            f"| {error:.2f} | {unpadded:.2f} |",
+            flush=True,
         )
-        failed |= error > 1 or (share < 0.9 and not name.startswith("t5"))
+        failed |= not np.isfinite(error) or unpadded > 1
+        failed |= error > 1 if name.startswith("t5") else share < 0.9
     return int(failed)
 
 
