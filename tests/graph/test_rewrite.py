@@ -82,7 +82,7 @@ def test_new_names_avoid_those_of_nested_graphs_whose_reads_follow():
         {{ t = Neg(x) y = If(c) <then_branch={branch}, else_branch={branch}> }}"""
     )
     apply_rules(model, [NEGATE])
-    assert list(model.graph.initializers) == ["make_t/test/constant_1"]
+    assert list(model.graph.initializers) == ["make_t/test/constant_2"]
     assert len(model.graph[0].outputs[0].uses()) == 2
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
 
@@ -104,3 +104,20 @@ def test_a_long_chain_needs_no_recursion():
     skip = rule(None, lambda node, draft: draft.replace(node, model.graph.inputs[0]))
     (applied,) = apply_rules(model, [skip], only=["make_t5000"])
     assert (len(applied.replaced), len(model.graph)) == (5000, 1)
+
+
+@pytest.mark.parametrize("spelling", ["com.example::SiLU", "com.example.SiLU"])
+def test_a_rule_names_its_operator_as_reports_do_or_as_onnx_text_does(spelling):
+    def unfuse(node, draft):
+        draft.replace(node, draft.op("Mul", node.inputs[0], draft.op("Sigmoid", node.inputs[0])))
+
+    for rule in (
+        Rule("silu", "", ("refused",), (spelling,), unfuse),
+        Rule.by_operator("silu", "", ("refused",), {spelling: unfuse}),
+    ):
+        model = ir.from_onnx_text(
+            """<ir_version: 8, opset_import: ["": 17, "com.example": 1]>
+            g (float[2] x) => (float[2] y) { [silu] y = com.example.SiLU(x) }"""
+        )
+        apply_rules(model, [rule])
+        assert [node.op_type for node in model.graph] == ["Sigmoid", "Mul"]

@@ -1,8 +1,8 @@
-"""The nodes that a rewrite rule proposes, held apart from the graph until the rule has finished."""
+"""The one way to make new nodes: for a rewrite rule, and for any other edit of a graph."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,6 +10,8 @@ import numpy as np
 import numpy.typing as npt
 import onnx
 import onnx_ir as ir
+
+from seamline.graph.names import Names
 
 T = TypeVar("T")
 
@@ -28,13 +30,6 @@ def known(fact: T | None) -> T:
     if fact is None:
         raise NoMatchError
     return fact
-
-
-def constant_of(value: ir.Value | None) -> npt.NDArray[Any] | None:
-    """The contents of an initializer that the caller cannot override."""
-    if value is None or value.const_value is None or value.is_graph_input():
-        return None
-    return value.const_value.numpy()
 
 
 def fixed_extent(value: ir.Value, axis: int) -> int:
@@ -62,11 +57,11 @@ class Replacement:
 
 
 class Draft:
-    """Collects new nodes, which are valid at the model's own opset."""
+    """Collects new nodes, which are valid at the model's own opset, apart from the graph."""
 
-    def __init__(self, opset: int, onward: Iterator[ir.Node]) -> None:
+    def __init__(self, opset: int, onward: Iterable[ir.Node] = ()) -> None:
         self.opset = opset
-        self.onward = onward
+        self.onward = iter(onward)
         """The graph's nodes in order, from the one that the rule was called on."""
         self.nodes: list[ir.Node] = []
         self.constants: list[ir.Value] = []
@@ -143,6 +138,23 @@ class Draft:
             results.append(self.op("Identity", new) if named else new)
         self.replacements.append(Replacement(node, tuple(results), tuple(self.nodes[self._placed :])))
         self._placed = len(self.nodes)
+
+    def take(self, graph: ir.Graph, names: Names, stem: str) -> list[ir.Node]:
+        """The nodes drafted since the last call, named, for the caller to insert.
+
+        Their constants become initializers of `graph`.
+        """
+        nodes, constants, self.nodes, self.constants = self.nodes, self.constants, [], []
+        for node in nodes:
+            node.name = names.claim(f"{stem}/{node.op_type}")
+            for value in node.outputs:
+                if value.name != "":
+                    value.name = names.claim(f"{node.name}_output")
+        for value in constants:
+            if value.uses():
+                value.name = names.claim(f"{stem}/constant")
+                graph.register_initializer(value)
+        return nodes
 
 
 def is_read(value: ir.Value) -> bool:

@@ -22,6 +22,12 @@ def operator_of(node: ir.Node) -> str:
     return f"{node.domain}::{node.op_type}" if node.domain else node.op_type
 
 
+def canonical_operator(given: str) -> str:
+    """As `operator_of` spells it, from that or from ONNX's text format: 'com.microsoft.Attention'."""
+    domain, _, op_type = given.rpartition("::" if "::" in given else ".")
+    return op_type if domain in ("", "ai.onnx") else f"{domain}::{op_type}"
+
+
 def bodies(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
     # Nearly every walk asks this of every node, and the mapping's own iterator is slow.

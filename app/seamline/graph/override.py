@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 
 from seamline.errors import InvalidOptionsError
+from seamline.graph.draft import Draft
 from seamline.graph.edges import name_of
 from seamline.graph.names import Names
 from seamline.graph.types import DTYPES, type_name
@@ -42,16 +43,11 @@ def _retype(model: ir.Model, value: ir.Value, dtype: ir.DataType) -> None:
     graph = model.graph
     if value.is_graph_output():
         raise InvalidOptionsError(f"override_inputs: '{value.name}' is also an output, so its type is fixed.")
-    taken = [name_of(node) for node in graph.all_nodes()]
-    taken += [name_of(output) for node in graph.all_nodes() for output in node.outputs]
-    name = Names((*taken, *graph.initializers)).claim(f"{value.name}_as_{type_name(value.type)}")
-    cast = ir.node("Cast", [None], {"to": int(value.dtype or 0)}, name=name)
-    cast.outputs[0].name, cast.outputs[0].type = name, value.type
-    value.replace_all_uses_with(cast.outputs[0])
-    cast.replace_input_with(0, value)
+    declared, users = value.dtype or ir.DataType.UNDEFINED, tuple(value.uses())
     value.type = ir.TensorType(dtype)
-    model.opset_imports.setdefault("", 13)
-    if cast.outputs[0].uses():
-        graph.insert_before(graph[0], cast)
-    else:
-        cast.replace_input_with(0, None)
+    draft = Draft(model.opset_imports.setdefault("", 13))
+    if users:
+        cast = draft.cast(value, declared)
+        for node, index in users:
+            node.replace_input_with(index, cast)
+        graph.insert_before(graph[0], draft.take(graph, Names.of(graph), name_of(value)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +10,8 @@ from typing import Literal
 import onnx_ir as ir
 
 from seamline.graph.draft import Draft, NoMatchError, is_read, require
-from seamline.graph.edges import bodies
+from seamline.graph.edges import bodies, canonical_operator, operator_of
+from seamline.graph.names import Names
 from seamline.graph.origins import add_origins, origins
 
 Trigger = Literal["always", "refused", "failed"]
@@ -25,9 +26,13 @@ class Rule:
     summary: str
     trigger: tuple[Trigger, ...]
     ops: tuple[str, ...] | None
-    """The operators that it starts from, as `Conv` or `com.microsoft.Gelu`. None stands for all."""
+    """The operators that it starts from, as `Conv` or `com.microsoft::Gelu`. None stands for all."""
     rewrite: Callable[[ir.Node, Draft], None]
     """Calls `Draft.replace`, or raises `NoMatchError`. It never changes the graph itself."""
+
+    def __post_init__(self) -> None:
+        if self.ops is not None:
+            object.__setattr__(self, "ops", tuple(map(canonical_operator, self.ops)))
 
     @classmethod
     def by_operator(
@@ -38,8 +43,9 @@ class Rule:
         table: Mapping[str, Callable[[ir.Node, Draft], None]],
     ) -> Rule:
         """A family of rewrites with a function for each operator."""
+        by_op = {canonical_operator(op): rewrite for op, rewrite in table.items()}
         return cls(
-            name, summary, trigger, tuple(table), lambda node, draft: table[_operator(node)](node, draft)
+            name, summary, trigger, tuple(by_op), lambda node, draft: by_op[operator_of(node)](node, draft)
         )
 
 
@@ -63,7 +69,7 @@ def apply_rules(model: ir.Model, rules: Sequence[Rule], only: Collection[str] | 
     for index, node in enumerate(nodes):
         if node in editor.removed or (allowed is not None and node.name not in allowed):
             continue
-        op = _operator(node)
+        op = operator_of(node)
         for rule in rules:
             if rule.ops is not None and op not in rule.ops:
                 continue
@@ -89,10 +95,6 @@ def _matches(rule: Rule, node: ir.Node, draft: Draft, allowed: frozenset[str] | 
     return True
 
 
-def _operator(node: ir.Node) -> str:
-    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-
-
 def _detach(node: ir.Node) -> None:
     """Its own inputs only: a drafted node may share a body with the node that it was to replace."""
     for index in range(len(node.inputs)):
@@ -104,14 +106,12 @@ class _Editor:
 
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
-        self._taken: set[str | None] = set()
-        self._counts: Counter[str] = Counter()
         # Removal costs a pass over the graph's outputs, so detached nodes wait here and leave together.
         self.removed: set[ir.Node] = set()
 
     def commit(self, rule: Rule, draft: Draft) -> Applied:
         stem = f"{draft.replacements[0].node.name}/{rule.name}"
-        self._name(draft, stem)
+        drafted = draft.take(self._graph, self._free_names, stem)
         for replacement in draft.replacements:
             self._graph.insert_before(replacement.node, replacement.inserted)
             for old, new in zip(replacement.node.outputs, replacement.outputs, strict=True):
@@ -121,39 +121,19 @@ class _Editor:
                     new.metadata_props.update(old.metadata_props)
                     add_origins(new, origins(old))
                     old.replace_all_uses_with(new, replace_graph_outputs=True)
-        gone, constants = self._sweep([*draft.nodes, *(each.node for each in draft.replacements)])
-        drafted = set(draft.nodes)
-        added = [node for node in draft.nodes if node not in self.removed]
-        replaced = [node for node in gone if node not in drafted]
+        gone, constants = self._sweep([*drafted, *(each.node for each in draft.replacements)])
+        own = set(drafted)
+        added = [node for node in drafted if node not in self.removed]
+        replaced = [node for node in gone if node not in own]
         _inherit(added, draft, [*replaced, *constants])
-        for value in draft.constants:
-            if value.uses():
-                self._graph.register_initializer(value)
         return Applied(rule, _names(replaced), _names(added))
 
     def finish(self) -> None:
         self._graph.remove([node for node in self.removed if node.graph is not None])
 
-    def _name(self, draft: Draft, stem: str) -> None:
-        for node in draft.nodes:
-            node.name = self._unique(f"{stem}/{node.op_type}")
-            for value in node.outputs:
-                if value.name != "":
-                    value.name = self._unique(f"{node.name}_output")
-        for value in draft.constants:
-            value.name = self._unique(f"{stem}/constant")
-
-    def _unique(self, stem: str) -> str:
-        if not self._taken:
-            for graph in (self._graph, *self._graph.subgraphs()):
-                self._taken.update(graph.initializers, _names(graph.inputs), _names(graph))
-                self._taken.update(value.name for node in graph for value in node.outputs)
-        name = stem
-        while name in self._taken:
-            self._counts[stem] += 1
-            name = f"{stem}_{self._counts[stem]}"
-        self._taken.add(name)
-        return name
+    @functools.cached_property
+    def _free_names(self) -> Names:
+        return Names.of(self._graph)
 
     def _sweep(self, stack: list[ir.Node]) -> tuple[list[ir.Node], list[ir.Value]]:
         """Remove those of these nodes that nothing reads, and then whatever only they read."""

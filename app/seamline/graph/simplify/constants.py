@@ -40,6 +40,5 @@ def initializer(name: str | None, tensor: ir.TensorProtocol) -> ir.Value:
 
 
 def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
-    if value is not None and value.is_initializer() and not value.is_graph_input():
-        return value.const_value
-    return None
+    """The contents of an initializer that the caller cannot override."""
+    return None if value is None or value.is_graph_input() else value.const_value

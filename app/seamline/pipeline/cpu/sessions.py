@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 import onnxruntime
 
 from seamline.errors import BackendUnavailableError, ExecutionError
+from seamline.graph.collector import collector_paused
+from seamline.graph.draft import Draft
+from seamline.graph.names import Names
 from seamline.graph.save import Scratch
 from seamline.isolation.memory import release_freed
-from seamline.pipeline.cpu.noise import pin_noise
+from seamline.pipeline.cpu.noise import pin_noise, random_nodes
 from seamline.pipeline.cpu.parallelism import Lanes
 from seamline.runtime.host import HostSession
 from seamline.schema.config import PipelineConfig
@@ -122,22 +124,29 @@ class Sessions:
         With `lanes`, it uses the threads and the memory that they allow.
         Raises `ExecutionError` if ONNX Runtime cannot load the model.
         """
+        seeded = False
+        if also or shapes_of or any(random_nodes(model)):
+            with collector_paused():
+                model = model.clone()
+            seeded = pin_noise(model, self._opset)
+            _add_outputs(model.graph, also, shapes_of)
         path = self._scratch.write(model, f"run-{next(self._numbers)}")
-        proto = onnx.load(path, load_external_data=False)
-        pinned, seeded = pin_noise(proto, self._opset)
-        if shapes_of and all(opset.domain for opset in proto.opset_import):
-            proto.opset_import.add(domain="", version=13)
-        for name in shapes_of:
-            proto.graph.node.add(op_type="Shape", input=[name], output=[SHAPE_OF + name])
-        given = {value.name for value in proto.graph.output}
-        for name in dict.fromkeys((*also, *(SHAPE_OF + name for name in shapes_of))):
-            if name not in given:
-                proto.graph.output.add(name=name)
-        if pinned or also or shapes_of:
-            path.write_bytes(proto.SerializeToString())
         # Prepacking copies the weights, and changes the arithmetic only in quantised and fused kernels.
         nodes = itertools.chain(model.graph.all_nodes(), *(f.all_nodes() for f in model.functions.values()))
         prepacks = any(node.domain or _QUANTISED.search(node.op_type) for node in nodes)
         return Session(
             path, self._libraries, optimised=optimised, is_seeded=seeded, prepacks=prepacks, lanes=lanes
         )
+
+
+def _add_outputs(graph: ir.Graph, tensors: Sequence[str], shapes_of: Sequence[str]) -> None:
+    values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
+    graph.outputs.extend(
+        [values[name] for name in dict.fromkeys(tensors) if not values[name].is_graph_output()]
+    )
+    draft = Draft(graph.opset_imports.setdefault("", 13))
+    shapes = {name: draft.op("Shape", values[name]) for name in dict.fromkeys(shapes_of)}
+    graph.extend(draft.take(graph, Names.of(graph), "probe"))
+    for name, shape in shapes.items():
+        shape.name = SHAPE_OF + name
+        graph.outputs.append(shape)

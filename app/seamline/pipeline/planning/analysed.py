@@ -12,6 +12,7 @@ import onnx_ir as ir
 from seamline.errors import InvalidOptionsError
 from seamline.graph.analysis import Analysis, analyse, uploaded_name
 from seamline.graph.cost import Costs
+from seamline.graph.edges import operator_of
 from seamline.graph.normalise import tidy
 from seamline.graph.origins import origins
 from seamline.graph.rewrite import Applied, Rule, apply_rules
@@ -116,7 +117,7 @@ class Study:
     ) -> tuple[Study, list[Applied]]:
         """A study of a rewritten copy; or this one, where no rule matches."""
         nodes = [node for node in self.model.graph if only is None or node.name in only]
-        present = {f"{node.domain}.{node.op_type}" if node.domain else node.op_type for node in nodes}
+        present = set(map(operator_of, nodes))
         rules = [rule for rule in rules if nodes and (rule.ops is None or present.intersection(rule.ops))]
         if not rules or not self.job.options.rewrite:
             return self, []

@@ -9,10 +9,10 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 
+from seamline.graph.draft import Draft
 from seamline.graph.edges import name_of
-from seamline.graph.simplify.constants import initializer
+from seamline.graph.names import Names
 from seamline.graph.simplify.flatten import flatten
-from seamline.pipeline.precision.editor import Editor
 from seamline.pipeline.precision.evidence import Feeds
 from seamline.pipeline.precision.slots import is_float
 
@@ -41,31 +41,17 @@ def observe(model: ir.Model, cases: Sequence[Feeds], open_session: OpenSession) 
     graph = probed.graph
     outputs = (value for node in graph for value in node.outputs)
     watched = [value for value in (*graph.inputs, *outputs) if value.name and is_float(value)]
-    editor = Editor(graph)
-    infinity = initializer(editor.name("infinity"), ir.Tensor(np.array(np.inf, np.float32)))
-    zero = initializer(editor.name("zero"), ir.Tensor(np.array(0, np.float32)))
-    graph.register_initializer(infinity)
-    graph.register_initializer(zero)
-    added: list[ir.Node] = []
-
-    def add(
-        op_type: str, *inputs: ir.Value, dtype: ir.DataType = ir.DataType.FLOAT, **attributes: int
-    ) -> ir.Value:
-        added.append(editor.node(op_type, inputs, f"probe/{op_type}", dtype, attributes))
-        return added[-1].outputs[0]
-
+    draft, names = Draft(probed.opset_imports.setdefault("", 13)), Names.of(graph)
+    infinity, zero = (draft.constant(number, ir.DataType.FLOAT) for number in (np.inf, 0))
     probes = {}
     for value in watched:
-        magnitude = add("Abs", value)
-        if probed.opset_imports[""] >= _WHERE_OPSET:
-            magnitude = add(
-                "Where", add("Less", magnitude, infinity, dtype=ir.DataType.BOOL), magnitude, zero
-            )
-        peak, size = add("ReduceMax", magnitude, keepdims=0), add("Size", value, dtype=ir.DataType.INT64)
+        magnitude = draft.op("Abs", value)
+        if draft.opset >= _WHERE_OPSET:
+            magnitude = draft.op("Where", draft.op("Less", magnitude, infinity), magnitude, zero)
+        peak, size = draft.op("ReduceMax", magnitude, keepdims=0), draft.op("Size", value)
         graph.outputs.extend((peak, size))
         # Right after its tensor, so that a session that keeps to the given order can free that at once.
-        graph.insert_after(value.producer() or graph[0], added)
-        added.clear()
+        graph.insert_after(value.producer() or graph[0], draft.take(graph, names, "probe"))
         probes[name_of(value)] = name_of(peak), name_of(size)
     session = open_session(probed)
     wanted = [name for pair in probes.values() for name in pair]

@@ -8,11 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from seamline.graph.collector import collector_paused
+from seamline.graph.draft import Draft
 from seamline.graph.edges import name_of
 from seamline.graph.mapped import SpillFile
-from seamline.graph.simplify.constants import initializer
+from seamline.graph.names import Names
+from seamline.graph.simplify.constants import constant_of, initializer
 from seamline.graph.simplify.flatten import flatten
-from seamline.pipeline.precision.editor import Editor
 from seamline.pipeline.precision.formats import Format
 from seamline.pipeline.precision.slots import Slots
 
@@ -60,8 +61,8 @@ class _Edit:
         self._writer = writer
         self._half = writer.half.dtype
         self._emulate = emulate
-        self._editor = Editor(graph)
-        self._narrowed: dict[ir.Value, ir.Value] = {}
+        self._draft, self._names = Draft(graph.opset_imports.setdefault("", 13)), Names.of(graph)
+        self._halves: dict[ir.Value, ir.Value] = {}
 
     def run(self) -> None:
         made = [node.outputs[index] for node, slots in self._slots.items() for index in slots.outputs]
@@ -70,40 +71,34 @@ class _Edit:
             for index in slots.inputs:
                 value = node.inputs[index]
                 if value is not None and value not in in_half:
-                    if value not in self._narrowed:
-                        self._narrowed[value] = self._narrow(value, node)
-                    node.replace_input_with(index, self._narrowed[value])
+                    if value not in self._halves:
+                        self._halves[value] = self._to_half(value, node)
+                    node.replace_input_with(index, self._halves[value])
         for value in made:
-            self._widen(value)
-        for value in self._narrowed:
+            self._to_float(value)
+        for value in self._halves:
             if value.is_initializer() and not value.uses() and not value.is_graph_output():
                 del self._graph.initializers[name_of(value)]
 
-    def _cast(self, value: ir.Value, dtype: ir.DataType, stem: str) -> ir.Node:
-        suffix = "fp32" if dtype == _FLOAT else self._writer.half.label.lower()
-        node = self._editor.node("Cast", [value], f"{stem}/{suffix}", dtype, {"to": int(dtype)})
-        node.outputs[0].shape = None if value.shape is None else value.shape.copy()
-        return node
-
-    def _narrow(self, value: ir.Value, first_user: ir.Node) -> ir.Value:
-        """What the half-precision nodes read in the place of an FP32 value."""
-        stem = name_of(value)
-        casts = []
-        if value.is_initializer() and not value.is_graph_input():
-            name = self._editor.name(f"{stem}/{self._writer.half.label.lower()}")
-            result = initializer(name, self._writer.rounded(value))
-            self._graph.register_initializer(result)
-        else:
-            casts.append(self._cast(value, self._half, stem))
-            result = casts[-1].outputs[0]
-        if self._emulate:
-            casts.append(self._cast(result, _FLOAT, stem))
-            result = casts[-1].outputs[0]
-        if casts:
-            self._graph.insert_before(first_user, casts)
+    def _cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+        result = self._draft.op("Cast", value, to=int(dtype))
+        result.dtype, result.shape = dtype, None if value.shape is None else value.shape.copy()
         return result
 
-    def _widen(self, value: ir.Value) -> None:
+    def _to_half(self, value: ir.Value, first_user: ir.Node) -> ir.Value:
+        """What the half-precision nodes read in the place of an FP32 value."""
+        stem = f"{value.name}/{self._writer.half.label.lower()}"
+        if constant_of(value) is None:
+            result = self._cast(value, self._half)
+        else:
+            result = initializer(self._names.claim(stem), self._writer.rounded(value))
+            self._graph.register_initializer(result)
+        if self._emulate:
+            result = self._cast(result, _FLOAT)
+        self._graph.insert_before(first_user, self._draft.take(self._graph, self._names, stem))
+        return result
+
+    def _to_float(self, value: ir.Value) -> None:
         """Give an FP32 version of a half-precision result to those that need one."""
         users = [
             (user, index) for user, index in value.uses() if self._emulate or self._needs_fp32(user, index)
@@ -113,16 +108,14 @@ class _Edit:
             if not users and not value.is_graph_output():
                 return
         stem = name_of(value)
-        casts = [self._cast(value, self._half, stem)] if self._emulate else []
-        casts.append(self._cast(casts[0].outputs[0] if casts else value, _FLOAT, stem))
-        wide = casts[-1].outputs[0]
+        wide = self._cast(self._cast(value, self._half) if self._emulate else value, _FLOAT)
         producer = value.producer()
         assert producer is not None
-        self._graph.insert_after(producer, casts)
+        self._graph.insert_after(producer, self._draft.take(self._graph, self._names, f"{stem}/fp32"))
         for user, index in users:
             user.replace_input_with(index, wide)
         if value.is_graph_output():
-            value.name, wide.name = self._editor.name(f"{stem}/inner"), stem
+            value.name, wide.name = self._names.claim(f"{stem}/inner"), stem
             for index, output in enumerate(self._graph.outputs):
                 if output is value:
                     self._graph.outputs[index] = wide

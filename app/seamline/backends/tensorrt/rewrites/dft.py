@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from seamline.graph.draft import Draft, constant_of, fixed_extent, known, operands, require
+from seamline.graph.draft import Draft, fixed_extent, known, operands, require
 from seamline.graph.rewrite import Rule
+from seamline.graph.simplify.constants import constant_of
 
 # The matrix grows with the square of the length: 16 MiB here.
 _LONGEST = 1024
@@ -16,11 +17,11 @@ def _dft(node: ir.Node, draft: Draft) -> None:
     (signal,), (asked_length, asked_axis) = operands(node, 1, 2)
     shape = known(signal.shape)
     axis = node.attributes.get_int("axis", 1 if draft.opset < 20 else -2)
-    axis = (axis if asked_axis is None else int(known(constant_of(asked_axis)).item())) % len(shape)
+    axis = (axis if asked_axis is None else int(known(constant_of(asked_axis)).numpy().item())) % len(shape)
     given, parts = fixed_extent(signal, axis), fixed_extent(signal, -1)
     require(given and parts in (1, 2) and axis < len(shape) - 1)
     inverse, onesided = node.attributes.get_int("inverse", 0), node.attributes.get_int("onesided", 0)
-    length = given if asked_length is None else int(known(constant_of(asked_length)).item())
+    length = given if asked_length is None else int(known(constant_of(asked_length)).numpy().item())
     require(given <= length <= _LONGEST and not (inverse and onesided))
     bins = length // 2 + 1 if onesided else length
 

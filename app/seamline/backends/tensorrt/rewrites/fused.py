@@ -97,13 +97,13 @@ def _activate(draft: Draft, x: ir.Value, name: str, parameters: Sequence[float])
 
 
 _FUSED: dict[str, Callable[[ir.Node, Draft], None]] = {
-    "com.microsoft.Gelu": _gelu,
-    "com.microsoft.BiasGelu": _gelu,
-    "com.microsoft.FastGelu": _gelu,
-    "com.microsoft.QuickGelu": _quick_gelu,
-    "com.microsoft.FusedMatMul": _matmul,
-    "com.microsoft.FusedGemm": _gemm,
-    "com.microsoft.FusedConv": _conv,
+    "com.microsoft::Gelu": _gelu,
+    "com.microsoft::BiasGelu": _gelu,
+    "com.microsoft::FastGelu": _gelu,
+    "com.microsoft::QuickGelu": _quick_gelu,
+    "com.microsoft::FusedMatMul": _matmul,
+    "com.microsoft::FusedGemm": _gemm,
+    "com.microsoft::FusedConv": _conv,
 }
 
 UNFUSE = Rule.by_operator(

@@ -120,8 +120,8 @@ def _range(draft: Draft, start: ir.Value, limit: ir.Value) -> ir.Value:
 
 
 _ATTENTION: dict[str, Callable[[ir.Node, Draft], None]] = {
-    "com.microsoft.Attention": _packed,
-    "com.microsoft.MultiHeadAttention": _multi_head,
+    "com.microsoft::Attention": _packed,
+    "com.microsoft::MultiHeadAttention": _multi_head,
 }
 
 # Always, since the parser crashes on MultiHeadAttention, and takes this Attention for the standard one.

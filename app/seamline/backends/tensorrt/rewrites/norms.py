@@ -107,9 +107,9 @@ def _embed(node: ir.Node, draft: Draft) -> None:
 _NORMS: dict[str, Callable[[ir.Node, Draft], None]] = {
     "LayerNormalization": _with_statistics,
     "SimplifiedLayerNormalization": _simplified,
-    "com.microsoft.SkipLayerNormalization": _skip,
-    "com.microsoft.SkipSimplifiedLayerNormalization": _skip_simplified,
-    "com.microsoft.EmbedLayerNormalization": _embed,
+    "com.microsoft::SkipLayerNormalization": _skip,
+    "com.microsoft::SkipSimplifiedLayerNormalization": _skip_simplified,
+    "com.microsoft::EmbedLayerNormalization": _embed,
 }
 
 UNFUSE_NORM = Rule.by_operator("unfuse_norm", "A fused layer norm became its parts.", ("refused",), _NORMS)

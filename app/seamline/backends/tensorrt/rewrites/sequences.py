@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from seamline.graph.draft import Draft, constant_of, known, operands, require
+from seamline.graph.draft import Draft, known, operands, require
 from seamline.graph.rewrite import Rule
+from seamline.graph.simplify.constants import constant_of
 
 
 def _items(sequence: ir.Value) -> list[ir.Value]:
@@ -25,7 +26,7 @@ def _items(sequence: ir.Value) -> list[ir.Value]:
 def _at(node: ir.Node, draft: Draft) -> None:
     (sequence, position), _ = operands(node, 2, 0)
     require(known(constant_of(position)).size == 1)
-    index, source = int(known(constant_of(position)).item()), known(sequence.producer())
+    index, source = int(known(constant_of(position)).numpy().item()), known(sequence.producer())
     if (source.domain, source.op_type) == ("", "SplitToSequence"):
         draft.replace(node, _piece(draft, source, index))
         return

@@ -16,7 +16,8 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from seamline.graph.draft import constant_of, known, require
+from seamline.graph.draft import known, require
+from seamline.graph.simplify.constants import constant_of
 
 LONGEST_TRACKED = 64
 
@@ -114,11 +115,9 @@ def extents(value: ir.Value) -> tuple[Extent, ...]:
 def independent(value: ir.Value) -> Facts:
     """The facts of a tensor that no selection feeds."""
     shape = extents(value)
-    tensor = value.const_value
+    tensor = constant_of(value)
     if tensor is not None and tensor.size <= LONGEST_TRACKED and _counts(tensor.dtype):
-        contents = constant_of(value)
-        if contents is not None:
-            return Facts(shape, contents.astype(np.int64).astype(object))
+        return Facts(shape, tensor.numpy().astype(np.int64).astype(object))
     return uniform(shape, Mark.FIXED)
 
 

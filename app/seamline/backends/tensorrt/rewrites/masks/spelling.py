@@ -5,7 +5,8 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from seamline.backends.tensorrt.rewrites.masks.facts import extents
-from seamline.graph.draft import constant_of, known, require
+from seamline.graph.draft import known, require
+from seamline.graph.simplify.constants import constant_of
 
 
 def is_op(node: ir.Node, op_type: str) -> bool:
@@ -54,7 +55,7 @@ def widened_scatter(flatten: ir.Node, mask: ir.Value) -> ir.Node:
 
 
 def _numbers(value: ir.Value | None) -> list[int]:
-    return [int(number) for number in known(constant_of(value)).flat]
+    return [int(number) for number in known(constant_of(value)).numpy().flat]
 
 
 def _producer(value: ir.Value | None, op_type: str) -> ir.Node:
