@@ -10,7 +10,7 @@ import onnx
 
 from tests.pipeline.harness import parse
 
-PAGE = Path(__file__).parents[2] / "docs" / "backends.md"
+PAGE = Path(__file__).parents[2] / "docs" / "extending.md"
 MODEL = "m (float[4] x) => (float[4] y) { [a] a = Relu(x) [b] b = Add(a, x) [c] c = Sin(b) [d] y = Relu(c) }"
 
 
