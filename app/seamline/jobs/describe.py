@@ -21,7 +21,6 @@ _LIBRARIES = (
     "onnx",
     "onnx-ir",
     "onnx-shape-inference",
-    "onnxscript",
     "onnxruntime",
     "onnxruntime-gpu",
     "numpy",
