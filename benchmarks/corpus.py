@@ -34,7 +34,7 @@ def main():
         except Exception as error:
             print(f"| {name} | not exported: {type(error).__name__}: {str(error).splitlines()[0][:100]} |")
             continue
-        options = {"dims": CORPUS[name].dims, "precision": arguments.precision}
+        options = {"dims": CORPUS[name].dims, "precision": arguments.precision, "cache": False}
         start = time.monotonic()
         try:
             with tempfile.TemporaryDirectory() as output:

@@ -119,6 +119,7 @@ def time_bare(bundle: Path, x: Any, y: Any) -> float | None:
 
 def compile_model(model: Path, options: Options) -> tuple[Report, Path]:
     output = model.with_name(f"{model.stem}-{options.precision}")
+    options = options.model_copy(update={"cache": False})
     return optimize(model, output, options, samples=model.with_suffix(".npz")), output / "bundle.zip"
 
 

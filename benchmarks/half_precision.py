@@ -55,7 +55,9 @@ def measure(name, folder):
     model, inputs = real_inputs(name, folder)
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch)
-        report = seamline.optimize(model, output, {"dims": MODELS[name].dims, "precision": "fp16"})
+        report = seamline.optimize(
+            model, output, {"dims": MODELS[name].dims, "precision": "fp16", "cache": False}
+        )
         with zipfile.ZipFile(output / "bundle.zip") as bundle:
             bundle.extractall(output / "bundle")
         results = in_true_half(output / "bundle", inputs)

@@ -24,7 +24,12 @@ from seamline.isolation.memory import anonymous_bytes
 
 WIDTH = 4096
 MB = 10**6
-OPTIONS = {"backend": "op-list", "backend_options": {"ops": ["MatMul", "Tanh"]}, "min_partition_size": 1}
+OPTIONS = {
+    "backend": "op-list",
+    "backend_options": {"ops": ["MatMul", "Tanh"]},
+    "min_partition_size": 1,
+    "cache": False,
+}
 X = np.random.default_rng(0).standard_normal((1, WIDTH), np.float32)
 
 

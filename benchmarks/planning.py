@@ -110,7 +110,12 @@ def main():
     parser.add_argument("--backend", default="op-list")
     parser.add_argument("--fx-graphs", type=int, default=3)
     arguments = parser.parse_args()
-    options = {"backend": arguments.backend, "dims": {"N": [1, 1024, 4096]}, "exclude_ops": ["Sin"]}
+    options = {
+        "backend": arguments.backend,
+        "dims": {"N": [1, 1024, 4096]},
+        "exclude_ops": ["Sin"],
+        "cache": False,
+    }
     if arguments.backend == "op-list":
         options["backend_options"] = {"ops": [*TAKEN, "Sum"]}
     first = None

@@ -1,4 +1,25 @@
+import uuid
+
 import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_homes(tmp_path_factory):
+    """Keeps fixtures of every scope, and the commands that tests start, out of the user's cache."""
+    homes = tmp_path_factory.mktemp("caches")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(homes / "fixtures"))
+        patch.delenv("SEAMLINE_CACHE_DIR", raising=False)
+        patch.delenv("SEAMLINE_MAX_CACHE_BYTES", raising=False)
+        yield homes
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(cache_homes, monkeypatch):
+    """Each test has an empty cache of its own."""
+    home = cache_homes / uuid.uuid4().hex
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+    return home / "seamline"
 
 
 @pytest.fixture(scope="session")

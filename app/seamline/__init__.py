@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from seamline.errors import SeamlineError
-    from seamline.pipeline.library import optimize, plan
+    from seamline.local.library import optimize, plan
     from seamline.schema.options import Options
     from seamline.schema.report import Report
 
@@ -18,8 +18,8 @@ _HOMES = {
     "Options": "schema.options",
     "Report": "schema.report",
     "SeamlineError": "errors",
-    "optimize": "pipeline.library",
-    "plan": "pipeline.library",
+    "optimize": "local.library",
+    "plan": "local.library",
 }
 
 

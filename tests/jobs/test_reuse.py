@@ -1,6 +1,6 @@
 import pytest
 
-from seamline.jobs.reuse import result_key
+from seamline.jobs.reuse import claim_key
 from seamline.jobs.shared_build import build_queue
 from seamline.pipeline.source import SOURCE
 from seamline.schema.config import PipelineConfig
@@ -48,7 +48,7 @@ def key(store):
         submit(store, project, model_id=add_model(store, model, project, name).id, **request)
         claim = store.queue.claim("w1")
         store.results.publish(claim, Result())
-        return result_key(claim, worker, config or PipelineConfig())
+        return claim_key(claim, worker, config or PipelineConfig())
 
     return key
 

@@ -62,7 +62,7 @@ def run_job(
     def here() -> Report:
         with recording_refusal(context):
             from seamline.cli.progress import ProgressLine
-            from seamline.pipeline import library
+            from seamline.local import library
 
         with ProgressLine() as line:
             if output is None or options.kind == "plan":

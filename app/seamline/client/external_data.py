@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import onnx
 
 from seamline.errors import InvalidModelError
-from seamline.graph.reading import archive, wire
+from seamline.graph.reading import archive
+from seamline.graph.reading.external import external_locations
 from seamline.graph.reading.members import listed, relative_name
 from seamline.schema.config import PipelineConfig
-
-_HOLD_NO_TENSOR = (onnx.ValueInfoProto, onnx.TypeProto)
 
 
 def external_files(model: Path) -> dict[str, Path]:
@@ -23,7 +18,7 @@ def external_files(model: Path) -> dict[str, Path]:
     config = PipelineConfig(max_nodes=sys.maxsize, max_upload_bytes=sys.maxsize)
     source = archive.open_model_files(model, model.parent, config, neighbours=True)
     names = set()
-    for location in set(_locations(wire.parse(source.model, config)[0])):
+    for location in set(external_locations(source.model, config)):
         name = relative_name(location) if isinstance(location, str) else None
         if name is None:
             raise InvalidModelError(
@@ -37,16 +32,3 @@ def external_files(model: Path) -> dict[str, Path]:
             "Put them beside the model."
         )
     return {name: model.parent / name for name in sorted(names)}
-
-
-def _locations(model: onnx.ModelProto) -> Iterator[str]:
-    pending: list[Any] = [model.graph, *model.functions]
-    while pending:
-        message = pending.pop()
-        if isinstance(message, onnx.TensorProto):
-            if message.data_location == onnx.TensorProto.EXTERNAL:
-                yield from (entry.value for entry in message.external_data if entry.key == "location")
-        elif not isinstance(message, _HOLD_NO_TENSOR):
-            for field, value in message.ListFields():
-                if field.message_type is not None:
-                    pending += [value] if hasattr(value, "ListFields") else value

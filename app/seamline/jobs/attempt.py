@@ -23,11 +23,12 @@ from seamline.jobs.cluster_builder import ClusterBuilder
 from seamline.jobs.context import WorkerContext
 from seamline.jobs.journal import Journal
 from seamline.jobs.retry import RetryPolicy, retry_forever
-from seamline.jobs.reuse import is_repeatable, result_key, reuse
+from seamline.jobs.reuse import claim_key, reuse
 from seamline.jobs.runners import Runners
 from seamline.jobs.shared_build import failure_of
 from seamline.jobs.workflows import Workflows
 from seamline.pipeline.task import Task
+from seamline.reuse.report import is_repeatable
 from seamline.schema.job import Artifact
 from seamline.schema.options import Options
 from seamline.schema.report import Report
@@ -97,7 +98,7 @@ class Attempt:
     def _produce(self, folder: Path, journal: Journal, cleanup: contextlib.ExitStack) -> Result:
         output = folder / "output"
         output.mkdir()
-        key = result_key(self.claim, self._context.worker, self._store.settings.pipeline_config())
+        key = claim_key(self.claim, self._context.worker, self._store.settings.pipeline_config())
         if key is not None:
             found = self._retrying(reuse, self._store, self.claim, key, output)
             self._count("job", hit=found is not None)

@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import secrets
 import socket
 from datetime import UTC, datetime
-from importlib.metadata import PackageNotFoundError, version
 
 from seamline.errors import InputError, choices
-from seamline.export.archive import sha256_of
 from seamline.isolation import Child
-from seamline.pipeline.source import SOURCE, source_digest
+from seamline.reuse.key import installed_versions
 from seamline.schema.device import Device
 from seamline.schema.job import Worker, WorkerBackend
 from seamline.store import ServiceSettings
 
-_LIBRARIES = (
-    "seamline",
-    "onnx",
-    "onnx-ir",
-    "onnx-shape-inference",
-    "onnxruntime",
-    "onnxruntime-gpu",
-    "numpy",
-)
 _SECONDS = 300
 
 
@@ -42,26 +30,13 @@ def describe_worker(settings: ServiceSettings) -> Worker:
     return Worker(
         id=f"worker_{secrets.token_hex(6)}",
         host=host,
-        versions=_versions(settings),
+        versions=installed_versions(settings),
         backends=tuple(backend for backend in found if backend.name in (settings.worker_backends or names)),
         device=device,
         slots=settings.worker_slots,
         started_at=now,
         seen_at=now,
     )
-
-
-def _versions(settings: ServiceSettings) -> dict[str, str]:
-    versions = {SOURCE: source_digest()}
-    for name in _LIBRARIES:
-        with contextlib.suppress(PackageNotFoundError):
-            versions[name] = version(name)
-    for path in (*settings.custom_op_libraries, *settings.tensorrt_plugins):
-        try:
-            versions[str(path)] = sha256_of(path)[:16]
-        except OSError as error:
-            raise InputError(f"Cannot read the library {path}: {error.strerror}.") from None
-    return versions
 
 
 def _find_backends() -> tuple[tuple[WorkerBackend, ...], Device | None]:

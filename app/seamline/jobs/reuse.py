@@ -7,30 +7,23 @@ from pathlib import Path
 
 from seamline.errors import DamagedFileError, NotFoundError
 from seamline.report.files import RENDERINGS, write_reports
+from seamline.reuse.key import result_key
+from seamline.reuse.report import reused_report
 from seamline.schema.config import PipelineConfig
 from seamline.schema.job import Artifact, Worker
 from seamline.schema.options import Options
 from seamline.schema.report import Report
 from seamline.store import Store
 from seamline.store.queue import Claim
-from seamline.store.submissions import digest
 
 
-def result_key(claim: Claim, worker: Worker, config: PipelineConfig) -> str | None:
+def claim_key(claim: Claim, worker: Worker, config: PipelineConfig) -> str | None:
     """Covers the project, model, samples and options, and all that is particular to this worker."""
     if claim.request_key is None:
         return None
     used = Options.parse(claim.job.options).backends
     backends = {backend.name: backend.version for backend in worker.backends if backend.name in used}
-    device = worker.device and worker.device.model_dump()
-    return digest(claim.request_key, worker.versions, backends, device, config.model_dump(mode="json"))
-
-
-def is_repeatable(report: Report) -> bool:
-    """False where bad luck may have shaped the result, so that another run could do better."""
-    unlucky = any(repair.fault in ("crash", "timeout", "memory") for repair in report.repairs)
-    hurried = any(fallback.reason == "repair_budget" for fallback in report.fallbacks)
-    return report.failure is None and not unlucky and not hurried
+    return result_key(claim.request_key, worker.versions, backends, worker.device, config)
 
 
 def reuse(store: Store, claim: Claim, key: str, output: Path) -> tuple[str, Report, list[Artifact]] | None:
@@ -46,17 +39,6 @@ def reuse(store: Store, claim: Claim, key: str, output: Path) -> tuple[str, Repo
         return None
     if not store.blobs.keep(claim.project, *(artifact.sha256 for artifact in shared)):
         return None
-    note = (
-        f"The result of job {earlier} was reused: it had the same model, samples, options and versions. "
-        "Nothing was built, verified or measured again. Set cache to false to run it all."
-    )
-    report = report.model_copy(
-        update={
-            "model_name": claim.job.model_name,
-            "reused": tuple(partition.id for partition in report.partitions if partition.engine),
-            "notes": (*report.notes, note),
-            "timings": {"reuse": round(time.monotonic() - began, 3)},
-        }
-    )
+    report = reused_report(report, f"job {earlier}", claim.job.model_name, time.monotonic() - began)
     write_reports(report, output)
     return earlier, report, shared

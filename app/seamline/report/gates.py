@@ -9,13 +9,14 @@ from typing import Any
 
 from pydantic import JsonValue
 
+from seamline.errors import GateError
 from seamline.report import wording
 from seamline.report.causes import causes
 from seamline.report.diff import figures
 from seamline.report.interface import interface_changes
 from seamline.schema.diff import Figures, InterfaceChange
 from seamline.schema.options import Gates
-from seamline.schema.report import GateResult, Report
+from seamline.schema.report import Failure, GateResult, Report
 
 # What two sound runs of one model may differ by.
 _SHARE_SLACK = 0.001
@@ -36,6 +37,16 @@ class _Evidence:
     report: Report
     figures: Figures
     baseline: Report | None
+
+
+def with_gates(report: Report, gates: Gates, baseline: Report | None) -> Report:
+    """The report with the gates' results. One that failed is its failure, unless it has another."""
+    results, failure = evaluate(gates, report, baseline), report.failure
+    if failure is None and (failed := [gate for gate in results if not gate.passed]):
+        failure = Failure(
+            code=GateError.code, detail=" ".join(f"{gate.gate}: {gate.detail}" for gate in failed)
+        )
+    return report.model_copy(update={"gates": results, "failure": failure})
 
 
 def evaluate(gates: Gates, report: Report, baseline: Report | None) -> tuple[GateResult, ...]:

@@ -1,15 +1,16 @@
-"""The pipeline's configuration, read from `SEAMLINE_*` variables."""
+"""The configuration of the pipeline and of local jobs, read from `SEAMLINE_*` variables."""
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from seamline.errors import InputError
 from seamline.schema.base import explain
-from seamline.schema.config import PipelineConfig
+from seamline.schema.config import GIB, PipelineConfig
 
 
 class PipelineSettings(BaseSettings, PipelineConfig):
@@ -28,3 +29,10 @@ class PipelineSettings(BaseSettings, PipelineConfig):
     def pipeline_config(self) -> PipelineConfig:
         """The part that may be shown to a child process."""
         return PipelineConfig(**{name: getattr(self, name) for name in PipelineConfig.model_fields})
+
+
+class LocalSettings(PipelineSettings):
+    """For jobs that run without a server."""
+
+    cache_dir: Path | None = Field(None, description="Default: `seamline` in the user's cache folder.")
+    max_cache_bytes: int = Field(10 * GIB, ge=0, description="0 turns the cache off.")

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import secrets
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 
 from seamline.errors import ConflictError, InputError, InvalidOptionsError, QueueFullError
+from seamline.reuse.key import digest, request_key
 from seamline.schema.job import Job, JobRequest
 from seamline.schema.options import Options
 from seamline.store.database import Database, Now
@@ -33,10 +32,6 @@ class Submission:
     job: Job
     created: bool
     """False when an idempotency key named an earlier job."""
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def waiting_message(lack: str, settings: ServiceSettings) -> str:
@@ -129,8 +124,7 @@ def _request_key(project: str, request: JobRequest, options: Options) -> str | N
     """Equal for jobs that would give one result on one worker. None: reuse nothing."""
     if not options.cache:
         return None
-    spelled_out = options.model_dump(mode="json") | {"backend": options.backends}
-    return digest(project, request.model_id, request.dataset_id, spelled_out)
+    return request_key(request.model_id, request.dataset_id, options, project)
 
 
 def _earlier(connection: sa.Connection, project: str, key: str, request_sha256: str) -> Job | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from seamline.errors import GateError, VerificationError
+from seamline.errors import VerificationError
 from seamline.graph.describe import with_dependence
 from seamline.pipeline.output.package import Packer
 from seamline.pipeline.output.partitions import account_for
@@ -12,7 +12,7 @@ from seamline.pipeline.proof import Measured
 from seamline.pipeline.provenance import toolchains, versions
 from seamline.pipeline.repair import Healed
 from seamline.report.files import write_reports
-from seamline.report.gates import evaluate
+from seamline.report.gates import with_gates
 from seamline.schema.report import Failure, Report, Verification
 
 
@@ -65,16 +65,6 @@ def conclude(
         notes=job.journal.notes,
         timings=job.journal.timings(),
     )
-    report = _gated(report, first)
+    report = with_gates(report, job.options.gates, job.task.baseline)
     write_reports(report, job.task.output)
     return report
-
-
-def _gated(report: Report, first: Study) -> Report:
-    gates = evaluate(first.job.options.gates, report, first.job.task.baseline)
-    failure = report.failure
-    if failure is None and (failed := [gate for gate in gates if not gate.passed]):
-        failure = Failure(
-            code=GateError.code, detail=" ".join(f"{gate.gate}: {gate.detail}" for gate in failed)
-        )
-    return report.model_copy(update={"gates": gates, "failure": failure})

@@ -13,17 +13,21 @@ from seamline.errors import (
     InvalidModelError,
     InvalidOptionsError,
     ReportedError,
+    SeamlineError,
     error_from,
 )
+from seamline.local.cache import FolderCache
+from seamline.local.reuse import JobCache
 from seamline.pipeline.admission import check_backends
 from seamline.pipeline.entry.process import Runner
 from seamline.pipeline.task import Task
 from seamline.report.folder import baseline_of, output_folder
 from seamline.report.reading import read_report
+from seamline.schema.config import PipelineConfig
 from seamline.schema.options import Kind, Options
 from seamline.schema.progress import Progress
 from seamline.schema.report import Report
-from seamline.schema.settings import PipelineSettings
+from seamline.schema.settings import LocalSettings
 
 if TYPE_CHECKING:
     import onnx
@@ -73,9 +77,9 @@ def _run(
     on_progress: Callable[[Progress], None] | None,
 ) -> Report:
     with output_folder(output, (model, samples), baseline_of(options)) as staging:
-        task = _task(model, _options(options, kind), samples, staging)
-        with Runner(task.config) as runner:
-            report = runner.run(task, on_progress=on_progress)
+        settings = LocalSettings.read()
+        task = _task(model, _options(options, kind), samples, staging, settings.pipeline_config())
+        report = _result(task, settings, on_progress)
     if report.failure is not None:
         error = error_from(report.failure.code, report.failure.detail)
         if isinstance(error, ReportedError):
@@ -84,8 +88,37 @@ def _run(
     return report
 
 
-def _task(model: StrPath | onnx.ModelProto, options: Options, samples: StrPath | None, staging: Path) -> Task:
-    config = PipelineSettings.read().pipeline_config()
+def _result(task: Task, settings: LocalSettings, on_progress: Callable[[Progress], None] | None) -> Report:
+    # The runner warms up while the job's files are hashed.
+    with Runner(task.config) as runner:
+        cache = _open_cache(task, settings)
+        if cache and (report := cache.restore_result()):
+            if on_progress:
+                on_progress(Progress(stage="package", fraction=1, message="Reusing an earlier run's result"))
+            return report
+        report = runner.run(task, on_progress=on_progress, cache=cache)
+    if cache:
+        cache.store_result(report)
+    return report
+
+
+def _open_cache(task: Task, settings: LocalSettings) -> JobCache | None:
+    if not task.options.cache or not settings.max_cache_bytes:
+        return None
+    try:
+        return JobCache(FolderCache.of(settings), task)
+    except (SeamlineError, OSError):
+        # Without every digest nothing can be trusted. The pipeline says what is wrong with a file.
+        return None
+
+
+def _task(
+    model: StrPath | onnx.ModelProto,
+    options: Options,
+    samples: StrPath | None,
+    staging: Path,
+    config: PipelineConfig,
+) -> Task:
     check_backends(options, config)
     given = _existing(model, InvalidModelError) if isinstance(model, str | os.PathLike) else None
     (workspace := staging.with_name("work")).mkdir()

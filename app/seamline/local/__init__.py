@@ -1,0 +1,1 @@
+"""Jobs without a server: `seamline.optimize`, `seamline.plan`, and their cache."""
