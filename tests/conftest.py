@@ -37,5 +37,5 @@ def pipeline(warm_builder, tmp_path, request, monkeypatch):
 
     if not request.node.get_closest_marker("gpu"):
         # A GPU would hand small partitions back, and these tests expect the same plan on every machine.
-        monkeypatch.setattr("seamline.pipeline.proof.forge.find_device", lambda: None)
+        monkeypatch.setattr("seamline.pipeline.job.find_device", lambda: None)
     return Pipeline(warm_builder, tmp_path)

@@ -12,7 +12,7 @@ import pytest
 
 import seamline
 from seamline.backends.tensorrt.backend import TensorRTRtx
-from seamline.pipeline.build.engines import Forge
+from seamline.pipeline.build.engines import EngineBuilder
 from tests.pipeline.harness import noise, parse
 from tests.pipeline.test_repair import RESIZED_RECURRENCE
 
@@ -90,7 +90,7 @@ def test_an_option_that_shapes_the_engine_is_a_miss(pipeline, cache, change):
 
 CHANGES = {
     "another TensorRT": (TensorRTRtx, "version", classmethod(lambda _: "99")),
-    "another GPU or plugin": (Forge, "environment", ["other"]),
+    "another GPU or plugin": (EngineBuilder, "environment", ["other"]),
 }
 
 

@@ -1,19 +1,15 @@
-"""Work that is begun in hope: it must be neither repeated, nor handed back when the plan changes."""
+"""Work that runs beside the build: it must be neither repeated, nor shipped when the plan changes."""
 
 import hashlib
 import json
-import threading
 import zipfile
 from types import SimpleNamespace
 
-import numpy as np
 import onnx
 import pytest
 
 from seamline.backends.tensorrt.backend import TensorRTRtx
-from seamline.pipeline.build.engines import Forge
 from seamline.pipeline.build.local import LocalBuilder, worth_building_at_once
-from seamline.pipeline.output.package import Packer
 from seamline.pipeline.run import run
 from seamline.pipeline.task import Task
 from seamline.schema.build import BuildRequest
@@ -37,12 +33,10 @@ class Recorder:
 
     def __init__(self, builder):
         self._builder = builder
-        self.asked = threading.Event()
         self.requests = []
 
     def build(self, requests):
         self.requests += requests
-        self.asked.set()
         return self._builder.build(requests)
 
     def operators(self):
@@ -63,12 +57,12 @@ def shared(second_builder):
 
 @pytest.fixture
 def job(pipeline, warm_builder, shared, tmp_path_factory):
-    def job(model, dims, **hooks):
+    def job(model, dims, precision="fp32", **hooks):
         folder = tmp_path_factory.mktemp("job")
         onnx.save(model, folder / "model.onnx")
         task = Task(
             model=folder / "model.onnx",
-            options=Options.parse({"dims": dims, "min_partition_size": 1}),
+            options=Options.parse({"dims": dims, "min_partition_size": 1, "precision": precision}),
             output=tmp_path_factory.mktemp("output") / "artifacts",
             workspace=tmp_path_factory.mktemp("work"),
         )
@@ -78,31 +72,18 @@ def job(pipeline, warm_builder, shared, tmp_path_factory):
     return job
 
 
-def test_a_settled_part_is_begun_before_the_build_stage_and_built_once(job, shared):
-    early = []
-
-    def on_progress(progress):
-        if progress.message == "Building":
-            early.append(shared.asked.wait(60) and shared.operators())
-
-    result = job(FILTERED, ROWS, on_progress=on_progress)
-    assert early == [[["MatMul", "Relu"]]]
-    assert shared.operators() == [["MatMul", "Relu"], ["Cast", "Sin"]]
-    assert (result.report.summary.engines, result.report.verification.outcome) == (2, "passed")
-    result.check({"x": noise(3, 64)})
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_each_engine_is_built_once_in_the_precision_that_ships(job, shared, precision):
+    result = job(FILTERED, ROWS, precision)
+    assert len(shared.requests) == result.report.summary.engines == 2
+    assert result.report.partitions[0].precision == precision
+    assert ("Cast" in shared.operators()[0]) == (precision == "fp16")
 
 
-def test_a_part_that_is_known_to_need_repair_is_not_begun(job, shared, tmp_path):
-    model = onnx.ModelProto()
-    model.CopyFrom(RESIZED_RECURRENCE)
-    model.graph.node.add(op_type="NonZero", input=["y"], output=["where"])
-    model.graph.output.add(name="where")
-    assert job(model, {"L": [2, 4, 8]}, cache=Folder(tmp_path)).report.repairs[0].builds > 0
-
-    shared.requests.clear()
-    model.graph.initializer[0].raw_data = np.float32([1, 2, 3, 4]).tobytes()
-    assert job(model, {"L": [2, 4, 8]}, cache=Folder(tmp_path)).report.repairs[0].builds == 0
-    assert len(shared.requests) == 1
+def test_a_lowered_graph_gets_the_repairs_of_any_other(job):
+    report = job(RESIZED_RECURRENCE, {"L": [2, 4, 8]}, "fp16").report
+    assert [repair.action for repair in report.repairs] == ["rewrite"]
+    assert (report.summary.engines, report.partitions[0].precision) == (1, "fp16")
 
 
 @pytest.mark.parametrize("maps", [True, False])
@@ -139,32 +120,6 @@ def test_nodes_that_are_parsed_together_get_the_verdicts_that_they_get_alone(pip
         {chain} [last] y = {last}(t40) [filter] i = NonZero(t40) }}"""
     result = pipeline(model, kind="plan", min_partition_size=1)
     assert sorted(result.reasons) == ["filter", *refused]
-
-
-def test_a_trial_takes_up_an_early_build_and_does_not_overwrite_its_engine(job, monkeypatch):
-    start_early, trials = Forge.start_early, []
-
-    def then_try(forge, parts):
-        start_early(forge, parts)
-        trials.extend(forge.trial(p.group.executor, p.given, p.profiles, None) for p in parts)
-        assert forge.builds == 0
-
-    monkeypatch.setattr(Forge, "start_early", then_try)
-    assert job(FILTERED, ROWS).report.summary.engines == 2
-    assert [result.fault for result in trials] == [None]
-
-
-def test_where_engines_are_timed_nothing_is_begun_in_hope(job, shared, monkeypatch):
-    monkeypatch.setattr(Forge, "times_engines", True)
-    begun = {}
-
-    def on_progress(progress):
-        begun.setdefault(progress.stage, (len(shared.requests), len(drafts)))
-
-    drafts, opening = [], Packer._open
-    monkeypatch.setattr(Packer, "_open", lambda *arguments: drafts.append(1) or opening(*arguments))
-    job(FILTERED, ROWS, on_progress=on_progress).check({"x": noise(3, 64)})
-    assert (begun["build"], begun["package"], len(drafts)) == ((0, 0), (2, 0), 1)
 
 
 @pytest.mark.parametrize(

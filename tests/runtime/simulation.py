@@ -37,7 +37,7 @@ class SimulatedGpu:
         monkeypatch.setattr("seamline.runtime.session.Gpu", lambda: self)
         monkeypatch.setattr("seamline.runtime.timing.Gpu", lambda: self)
         monkeypatch.setattr("seamline.runtime.onnx_part._has_cuda_provider", lambda: False)
-        for module in ("runtime.loading", "pipeline.measure"):
+        for module in ("runtime.loading", "pipeline.checks.gpu_process"):
             monkeypatch.setattr(f"seamline.{module}.find_device", lambda: DEVICE)
         monkeypatch.setattr(trt, "Runtime", lambda _: SimpleNamespace(deserialize_cuda_engine=self._load))
 

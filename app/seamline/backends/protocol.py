@@ -63,6 +63,8 @@ class Backend:
     makes_engines: ClassVar[bool] = False
     """Whether `compile` is called. Without it, a partition is its ONNX file."""
     needs_gpu: ClassVar[bool] = False
+    executes_engines: ClassVar[bool] = False
+    """Whether Seamline's runtime executes its engines, so that a GPU can check and time them."""
     reads_external_data: ClassVar[bool] = False
     """Whether `compile` takes its weights from `request.weights` below 2 GB too, which saves a copy."""
     takes_input_shape_values: ClassVar[bool] = False

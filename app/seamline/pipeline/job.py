@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,15 +25,17 @@ from seamline.graph.override import override_inputs
 from seamline.graph.samples import Sample, describe_samples, read_samples
 from seamline.graph.save import Scratch
 from seamline.isolation import Child, in_background
+from seamline.nvidia.device import find_device
 from seamline.pipeline.admission import admit, check_backends
-from seamline.pipeline.cpu.parallelism import Lanes
-from seamline.pipeline.cpu.sessions import Sessions
+from seamline.pipeline.cpu.parallelism import Parallelism
+from seamline.pipeline.cpu.sessions import CpuSessions
 from seamline.pipeline.digests import Digests
-from seamline.pipeline.progress import Journal
+from seamline.pipeline.progress import JobLog
 from seamline.pipeline.ranges.bounds import Bounds
 from seamline.pipeline.ranges.inputs import InputSpace, resolve_inputs
 from seamline.pipeline.task import Task
 from seamline.schema.description import Inspection
+from seamline.schema.device import Device
 from seamline.schema.options import Options
 
 
@@ -41,10 +44,10 @@ class Job:
     task: Task
     options: Options
     """With the defaults filled in."""
-    journal: Journal
+    log: JobLog
     backends: Mapping[str, Backend]
     scratch: Scratch
-    sessions: Sessions
+    sessions: CpuSessions
     child: Child
     source: ir.Model
     """The uploaded model, behind any overrides of its inputs. All results are checked against it."""
@@ -60,31 +63,31 @@ class Job:
         return self.options.kind == "compile"
 
     @property
-    def overlaps(self) -> bool:
-        """Whether to verify and package beside the build.
+    def shares_cores(self) -> bool:
+        """Whether other work may run beside a build. A builder that times kernels must be left alone."""
+        return not any(backend.needs_gpu for backend in self.backends.values())
 
-        On a GPU the builder times kernels, and half precision ends with other graphs than it first builds.
-        """
-        return self.options.precision == "fp32" and not any(b.needs_gpu for b in self.backends.values())
+    @functools.cached_property
+    def device(self) -> Device | None:
+        """The GPU that may execute and time the engines."""
+        return find_device() if any(backend.executes_engines for backend in self.backends.values()) else None
 
-    def lanes(self, analysis: Analysis, bounds: Sequence[Bounds]) -> Lanes:
+    def parallelism(self, analysis: Analysis, bounds: Sequence[Bounds]) -> Parallelism:
         weight_bytes = self.inspection.description.weight_bytes
-        return Lanes.suited_to(analysis, bounds, weight_bytes) if self.overlaps else Lanes()
+        return Parallelism.suited_to(analysis, bounds, weight_bytes) if self.shares_cores else Parallelism()
 
 
-def open_job(
-    task: Task, child: Child, journal: Journal, digests: Digests | None = None
-) -> tuple[Job, ir.Model]:
+def open_job(task: Task, child: Child, log: JobLog, digests: Digests | None = None) -> tuple[Job, ir.Model]:
     """The job, and a normalised copy of its model to work on."""
     config = task.config
     asked = check_backends(task.options, config)
-    journal.enter("load", "Reading the model")
+    log.enter("load", "Reading the model")
     uploaded = load(task.model, task.workspace, config, neighbours=task.neighbours)
     scratch, fingerprints = Scratch(task.workspace / "scratch"), Fingerprints()
     _prepare_weights(uploaded, asked, scratch, fingerprints)
     dataset = task.dataset or (describe_samples(task.samples, config) if task.samples else None)
 
-    journal.enter("normalise", f"Normalising {len(uploaded.graph):,} nodes")
+    log.enter("normalise", f"Normalising {len(uploaded.graph):,} nodes")
     # The weights of a model that was only flattened are those that the user knows.
     flat = normalise(uploaded, config, fold=False)
     inspection = outline(uploaded, flat)
@@ -94,14 +97,14 @@ def open_job(
     if options.override_inputs:
         override_inputs(uploaded, space.tensors, space.axes)
     samples = read_samples(task.samples, space.tensors, config, dataset) if task.samples else None
-    journal.note(*(samples.notes if samples else ()))
+    log.note(*(samples.notes if samples else ()))
     job = Job(
         task=task,
         options=options,
-        journal=journal,
+        log=log,
         backends=_backends(with_export_needs(options), task),
         scratch=scratch,
-        sessions=Sessions(scratch, config, uploaded.opset_imports.get("", 0)),
+        sessions=CpuSessions(scratch, config, uploaded.opset_imports.get("", 0)),
         child=child,
         source=uploaded,
         source_sha256=task.source_sha256 or _sha256(task.model),

@@ -23,7 +23,7 @@ _MOST_WARNINGS = 50
 _WARNING_LENGTH = 1000
 
 
-class Journal:
+class JobLog:
     def __init__(self, on_progress: Callable[[Progress], None] | None) -> None:
         self._on_progress = on_progress
         self._stage: Stage = "load"

@@ -1,35 +1,32 @@
-"""The way of a model, from a file to artifacts and a report."""
+"""The stages of a job, in order."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from seamline.graph.collector import collector_paused
-from seamline.graph.edges import name_of
-from seamline.pipeline.build.engines import Forge
+from seamline.pipeline.build.engines import EngineBuilder
 from seamline.pipeline.build.local import LocalBuilder
-from seamline.pipeline.checks.verifier import Verifier
+from seamline.pipeline.candidate import Candidate
+from seamline.pipeline.checks import open_checks
+from seamline.pipeline.checks.graphs import GraphCheck
 from seamline.pipeline.digests import Digests
-from seamline.pipeline.job import open_job
-from seamline.pipeline.output.package import Packer
-from seamline.pipeline.output.report import conclude
-from seamline.pipeline.planning.analysed import Study
-from seamline.pipeline.planning.partitions import make_parts, settled_parts
-from seamline.pipeline.planning.placement import Constraints, Layout, place, require_full, rewrite
-from seamline.pipeline.progress import Journal
-from seamline.pipeline.proof import open_forge, prove
-from seamline.pipeline.reduce import reduce_precision
-from seamline.pipeline.reference.observe import Watch, to_observe
+from seamline.pipeline.job import Job, open_job
+from seamline.pipeline.output.package import Packager
+from seamline.pipeline.output.report import write_report
+from seamline.pipeline.planning.analysed import AnalysedGraph
+from seamline.pipeline.planning.partitions import cut
+from seamline.pipeline.planning.placement import Placement, plan, to_watch, with_observed_shapes
+from seamline.pipeline.precision import STRATEGIES
+from seamline.pipeline.progress import JobLog
 from seamline.pipeline.reference.runs import Reference
-from seamline.pipeline.repair import Healed, Memory, heal
+from seamline.pipeline.repair.repairer import Repairer
 from seamline.pipeline.task import Builder, Cache, Task
 from seamline.schema.progress import Progress
-from seamline.schema.report import Report, Verification
-
-_NOT_RUN = Verification(outcome="impossible", detail="A plan neither builds nor runs the model.")
+from seamline.schema.report import Report
 
 
 def run(
@@ -41,66 +38,51 @@ def run(
     on_progress: Callable[[Progress], None] | None = None,
     on_digest: Callable[[Path, str], None] | None = None,
 ) -> Report:
-    """Runs in the calling process; `isolated.Runner` runs it in a child.
+    """Runs in the calling process; `entry.process.Runner` runs it in a child.
 
     `local` parses and makes the trial builds of repairs. `builder`, if given, makes the engines.
     """
-    journal = Journal(on_progress)
+    with collector_paused():
+        job, model = open_job(task, local.child, JobLog(on_progress), Digests(on_digest))
+        analysed = AnalysedGraph.of(job, model)
+        placement = plan(job, analysed)
+        if not job.compiles:
+            return write_report(job, analysed, Candidate(placement, cut(job, placement)))
+
+    engines = EngineBuilder(job, local, builder, cache)
     with contextlib.ExitStack() as stack:
-        with collector_paused():
-            job, model = open_job(task, local.child, journal, Digests(on_digest))
-            first = Study.first(job, model)
-            layout = _arrange(first)
-            if not job.compiles:
-                return conclude(first, Healed(layout, make_parts(require_full(layout)), ()), _NOT_RUN)
-            reference = Reference(job, first.analysis, first.bounds, _watch(layout))
-            forge = stack.enter_context(open_forge(job, reference, local, builder, cache))
-            stack.callback(forge.wait_for_cache)
-            if _must_observe(layout):
-                layout = _profile(layout, reference, forge)
-
-        journal.enter("build", "Building")
-        packer = stack.enter_context(Packer(job, forge, reference))
-        verifier = stack.enter_context(Verifier(job, reference))
-        healed = heal(layout, forge, verifier, packer.begin)
-        packer.begin(healed.parts)
-        healed, verification, measured = prove(healed, forge, functools.partial(_settle, forge, verifier))
-        return conclude(first, healed, verification, measured, packer)
+        stack.callback(engines.wait_for_cache)
+        beside = stack.enter_context(ThreadPoolExecutor(1))
+        reference = beside.submit(Reference, job, analysed.analysis, analysed.bounds, to_watch(placement))
+        placement = with_observed_shapes(job, placement, reference)
+        packager = stack.enter_context(contextlib.closing(Packager(job, engines, reference)))
+        graphs = GraphCheck(job, reference, beside)
+        candidate = compile_candidate(job, placement, reference, engines, graphs, packager.draft)
+        return write_report(job, analysed, candidate, packager)
 
 
-def _arrange(study: Study) -> Layout:
-    study.job.journal.enter("rewrite", "Asking the backend what it takes")
-    study = rewrite(study)
-    study.job.journal.enter("partition", "Partitioning")
-    return place(study, Constraints())
-
-
-def _must_observe(layout: Layout) -> bool:
-    """Where a run could tell more than inference, or a cut rests on inference."""
-    return len(layout.plan.groups) > 1 or bool(layout.study.analysis.lost_at)
-
-
-def _watch(layout: Layout) -> Watch:
-    if not _must_observe(layout):
-        return Watch()
-    watch = to_observe(layout.study.analysis)
-    boundary = [name_of(value) for group in layout.plan.groups for value in group.outputs]
-    return Watch([*watch.tensors, *boundary], watch.shapes)
-
-
-def _profile(layout: Layout, reference: Reference, forge: Forge) -> Layout:
-    study = layout.study
-    study.job.journal.enter("profile", "Running the model to see its inner shapes")
-    if forge.can_start_early and not study.analysis.lost_at and (settled := settled_parts(layout)):
-        repaired = {name for lesson in Memory(layout, forge).recall() for name in lesson.partition}
-        forge.start_early([part for part in settled if repaired.isdisjoint(map(name_of, part.group.nodes))])
-    seen = study.observed(reference)
-    return _arrange(seen) if study.analysis.lost_at else place(seen, Constraints())
-
-
-def _settle(forge: Forge, verifier: Verifier, healed: Healed) -> tuple[Healed, Verification]:
-    """Bring the parts to the job's precision, and verify them on the CPU."""
-    if healed.layout.study.job.options.precision == "fp32" or not healed.parts:
-        return healed, verifier.finish(healed.parts)
-    parts, verification = reduce_precision(healed.parts, forge, verifier.reference)
-    return Healed(healed.layout, parts, healed.repairs), verification
+def compile_candidate(
+    job: Job,
+    placement: Placement,
+    reference: Future[Reference],
+    engines: EngineBuilder,
+    graphs: GraphCheck,
+    draft: Callable[[Candidate], None],
+) -> Candidate:
+    """Cut, lower, build and check; turn any findings into constraints on the plan, and go round again."""
+    lower = STRATEGIES[job.options.precision](job, reference)
+    repairer = Repairer(job, placement, reference, engines)
+    placement = repairer.recall(placement)
+    with open_checks(job, reference, engines, graphs) as checks:
+        while True:
+            job.log.enter("build", "Building")
+            candidate = lower(Candidate(placement, cut(job, placement)))
+            with graphs.started(candidate):
+                for check in checks:
+                    draft(candidate)
+                    candidate = check(candidate)
+                    if candidate.findings:
+                        break
+            if not candidate.findings:
+                return repairer.finish(candidate)
+            placement = repairer.repair(candidate)

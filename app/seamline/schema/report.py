@@ -88,13 +88,16 @@ class Rewrite(Frozen):
     nodes: tuple[str, ...]
 
 
+RepairAction = Literal["raise_precision", "rewrite", "narrow", "cut", "fallback"]
+
+
 class Repair(Frozen):
     """A failed build, and what was done about it."""
 
     fault: Fault
     error: str
     nodes: tuple[str, ...] = Field(description="The smallest cause that was found.")
-    action: Literal["rewrite", "narrow", "cut", "fallback"]
+    action: RepairAction
     detail: str
     builds: int
     seconds: float

@@ -8,7 +8,7 @@ import pytest
 from seamline.errors import ExecutionError
 from seamline.nvidia.device import find_device
 from seamline.nvidia.library import load_library
-from seamline.pipeline.progress import Journal
+from seamline.pipeline.progress import JobLog
 from seamline.runtime import load
 from seamline.runtime.engine import Engine
 from seamline.runtime.loading import open_program
@@ -52,7 +52,7 @@ def test_a_warning_of_the_builder_reaches_the_report_also_from_the_cache(pipelin
 
 
 def test_a_flood_of_warnings_is_cut_short_and_counted():
-    journal = Journal(None)
+    journal = JobLog(None)
     journal.warn([f"Node {number} is odd." for number in range(80)] * 2)
     assert (len(journal.notes), journal.notes[-1]) == (51, "A partition had 30 more warnings.")
 

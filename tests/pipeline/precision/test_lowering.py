@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -6,10 +7,9 @@ import onnx_ir as ir
 import pytest
 
 from seamline.backends.tensorrt.compile import compile_engine
-from seamline.errors import BuildError
 from seamline.graph.save import save
-from seamline.pipeline.precision import lower
 from seamline.pipeline.precision.evidence import SAMPLE_MARGIN, Case, Evidence
+from seamline.pipeline.precision.lowering import lower
 from seamline.schema.build import BuildRequest
 from tests.graph.forms import parse
 from tests.graph.running import session
@@ -57,14 +57,17 @@ def lowered(model, precision="fp16", cases=({"x": X},), tolerance=0.05, **more):
     """Also checks what must hold for every result."""
     before = ir.to_proto(model)
     expected = [Session(model).run(case) for case in cases]
-    result = lower(
+    made, kept = lower(
         model,
         precision,
         sampled(*cases),
         lambda at, found: error(found, expected[at]) / tolerance,
         Session,
+        {},
         **more,
     )
+    models = {name: getattr(made, name, model) for name in ("model", "runnable", "emulated")}
+    result = SimpleNamespace(**models, kept=kept, reduced=made.nodes if made else set())
     assert ir.to_proto(model) == before
     for made in (result.model, result.runnable, result.emulated):
         onnx.checker.check_model(ir.to_proto(made), full_check=True)
@@ -295,11 +298,11 @@ def test_a_tolerance_that_half_cannot_meet_gives_back_the_partition():
 
 def test_an_error_that_is_not_a_number_does_not_pass():
     model = partition(DENSE, w=W)
-    assert lower(model, "fp16", sampled({"x": X}), lambda *_: math.nan, Session).model is model
+    assert lower(model, "fp16", sampled({"x": X}), lambda *_: math.nan, Session, {})[0] is None
 
 
 def test_noise_that_fp32_has_too_is_not_held_against_half():
-    assert lower(partition(DENSE, w=W), "fp16", sampled({"x": X}), lambda *_: 5.0, Session).kept == {}
+    assert lower(partition(DENSE, w=W), "fp16", sampled({"x": X}), lambda *_: 5.0, Session, {})[1] == {}
 
 
 @BOTH
@@ -328,24 +331,16 @@ def test_bf16_moves_an_old_model_to_an_opset_that_has_it(opset, engine_bytes):
     assert engine_bytes(result.model)
 
 
-def test_an_operator_that_the_backend_lacks_in_half_is_found_by_building(engine_bytes):
-    def builds(model):
-        try:
-            return bool(engine_bytes(model))
-        except BuildError:
-            return False
-
-    model = partition(
-        f"{X_TO_Y} {{ [dense] a = MatMul(x, w)  [celu] b = Celu(a)  [relu] y = Relu(b) }}", opset=28, w=W
-    )
-    assert not builds(lowered(model).model)
-    result = lowered(model, builds=builds)
-    assert result.kept == {"celu": "The backend does not build Celu in FP16."}
-    assert builds(result.model)
+def test_a_node_that_the_backend_lacks_in_half_is_found_by_repair(pipeline):
+    text = f"{X_TO_Y} {{ [dense] a = MatMul(x, w)  [celu] b = Celu(a)  [relu] y = Relu(b) }}"
+    result = pipeline(parse(text, opset=28, w=W), precision="fp16", samples=[{"x": X}], min_partition_size=1)
+    (repair,) = result.report.repairs
+    assert (repair.action, repair.nodes, result.report.fallbacks) == ("raise_precision", ("celu",), ())
+    kept = [(each.node, each.reason) for each in result.report.precision.kept_fp32]
+    assert kept == [("celu", "The backend does not build it in FP16.")]
+    assert "Cast" in {node.op_type for node in onnx.load(result.output / repair.reproducer).graph.node}
 
 
-def test_fp32_and_partitions_without_floats_are_left_alone():
-    model = partition(DENSE, w=W)
-    assert lowered(model, "fp32").model is model
+def test_a_partition_without_floats_is_left_alone():
     model = partition("g (double[2] x) => (double[2] y) { y = Neg(x) }")
     assert lowered(model, cases=()).model is model

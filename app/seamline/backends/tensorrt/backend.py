@@ -28,6 +28,7 @@ class _TensorRTBackend(Backend):
 
     edition: ClassVar[Edition]
     makes_engines = True
+    executes_engines = True
     reads_external_data = True
     takes_input_shape_values = True
     _nodes: Sequence[ir.Node] = ()

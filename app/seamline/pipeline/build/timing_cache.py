@@ -1,4 +1,4 @@
-"""Sharing TensorRT's measurements of its kernels between builds, jobs and like workers."""
+"""Sharing TensorRT's measurements of its kernels between builds, jobs and workers with the same GPU."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from seamline.backends import registry
 from seamline.nvidia.device import find_device
-from seamline.nvidia.editions import EDITIONS
 from seamline.pipeline.source import source_digest
 from seamline.pipeline.task import Builder, Cache
 from seamline.schema.build import BuildRequest, BuildResult
@@ -33,8 +33,8 @@ class TimingBuilder:
         return results
 
     def _with_timings(self, request: BuildRequest) -> BuildRequest:
-        edition = EDITIONS.get(request.backend)
-        if edition is None or not edition.needs_gpu:
+        backend = registry.find(request.backend)
+        if not (backend.needs_gpu and backend.executes_engines):
             return request
         # Another target is built on another worker's GPU. TensorRT itself refuses timings that are not its.
         device = find_device()
@@ -42,8 +42,8 @@ class TimingBuilder:
         identity = [
             "timings",
             source_digest(),
-            edition.name,
-            edition.version(),
+            backend.name,
+            backend.version(),
             gpu,
             request.backend_options.get("hardware_compatible"),
         ]

@@ -25,8 +25,6 @@ from seamline.schema.tensor import Tensor
 T = TypeVar("T")
 Feeds = Mapping[str, Any]
 
-# Two timings of the same work differ by about this much.
-_NOISE = 0.05
 _TIMING_SECONDS = 0.5
 
 
@@ -63,11 +61,6 @@ class GpuProcess:
         except (ExecutionError, ChildError, OutOfProfileError, BackendUnavailableError) as error:
             self._child.close()
             raise ExecutionError(error.detail) from None
-
-
-def is_slower(measurement: Measurement) -> bool:
-    """Whether a partition should be handed back to ONNX Runtime."""
-    return measurement.speedup < 1 - _NOISE
 
 
 def _needed(program: Program, feeds: Feeds) -> dict[str, Any]:

@@ -1,57 +1,109 @@
-"""The verify stage: each part on the reference's own tensors, then all of them chained."""
+"""The check that the partitions' graphs compute what the upload does: each alone, then all chained."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import numpy as np
 
 from seamline.errors import ExecutionError, JobCancelledError
 from seamline.graph.edges import name_of
-from seamline.pipeline.comparison.comparator import SEVERITY, Finding, Judge
+from seamline.pipeline.candidate import Candidate, Inexact
+from seamline.pipeline.comparison.comparator import SEVERITY, Comparator, TensorDifference
 from seamline.pipeline.comparison.difference import Difference, nudged
-from seamline.pipeline.cpu.parallelism import Lanes, cost_of
-from seamline.pipeline.cpu.sessions import Session, Tensors
+from seamline.pipeline.cpu.parallelism import cost_of
+from seamline.pipeline.cpu.sessions import CpuSession, Tensors
 from seamline.pipeline.job import Job
-from seamline.pipeline.planning.partitions import Part, chained_arithmetic
+from seamline.pipeline.planning.partitions import PlannedPartition
+from seamline.pipeline.precision.arithmetic import arithmetic_of, chained_arithmetic
 from seamline.pipeline.reference.runs import Reference
 from seamline.report.wording import count
 from seamline.schema.manifest import Outcome
 from seamline.schema.report import Comparison, Verification
 
-NOT_EXECUTED = " The engines were built but not executed: that needs a GPU."
+
+class GraphCheck:
+    """It needs no engine, so it runs on `beside` while they build."""
+
+    def __init__(self, job: Job, reference: Future[Reference], beside: Executor) -> None:
+        self._job, self._reference, self._beside = job, reference, beside
+        self._pending: Future[Candidate] | None = None
+
+    @contextlib.contextmanager
+    def started(self, candidate: Candidate) -> Iterator[None]:
+        """Leaving the block abandons what is left of the work."""
+        abandon = threading.Event()
+        for partition in candidate.partitions:
+            partition.extracted()  # Here, so that all threads get the same model.
+        self._pending = self._beside.submit(self._check, candidate, abandon)
+        try:
+            if not self._job.shares_cores:
+                self._pending.result()
+            yield
+        finally:
+            abandon.set()
+
+    def __call__(self, candidate: Candidate) -> Candidate:
+        self._job.log.enter("verify", "Verifying")
+        assert self._pending is not None
+        checked = self._pending.result()
+        return dataclasses.replace(candidate, verification=checked.verification, findings=checked.findings)
+
+    def _check(self, candidate: Candidate, abandon: threading.Event) -> Candidate:
+        verify = functools.partial(_verify, self._job, self._reference.result(), abandon)
+        verification, findings = verify(candidate.partitions), []
+        if candidate.is_lowered and verification.outcome in ("failed", "inconclusive"):
+            exact = verify([dataclasses.replace(each, lowered=None) for each in candidate.partitions]).outcome
+            # A lower precision must not turn a model that passes into one that cannot be judged.
+            if verification.outcome == "failed" or exact == "passed":
+                findings.append(Inexact("cannot match where FP32 does not.", is_final=exact == "failed"))
+        if candidate.is_lowered and not self._job.samples:
+            verification = _without_samples(verification, candidate.partitions)
+        return dataclasses.replace(candidate, verification=verification, findings=findings)
 
 
-def verify(
-    job: Job, parts: Sequence[Part], reference: Reference, abandon: threading.Event | None = None
+def _without_samples(verification: Verification, partitions: Sequence[PlannedPartition]) -> Verification:
+    """Generated inputs cannot show that real ones stay in FP16's range."""
+    update: dict[str, object] = {}
+    limitation = (
+        "Half precision's rounding was judged on generated inputs only. To judge real ones, send samples."
+    )
+    if unproven := [*dict.fromkeys(name for p in partitions if p.lowered for name in p.lowered.unproven)]:
+        limitation = (
+            f"Only generated inputs show that FP16 has the range for {count(len(unproven), 'tensor')}, "
+            f"starting with '{unproven[0]}'. Real inputs may overflow it: send samples."
+        )
+        if verification.outcome == "passed":
+            detail = f"FP16's range is not proven, and there are no samples. {verification.detail}"
+            update = {"outcome": "inconclusive", "detail": detail}
+    return verification.model_copy(update={**update, "limitations": (*verification.limitations, limitation)})
+
+
+def _verify(
+    job: Job, reference: Reference, abandon: threading.Event, partitions: Sequence[PlannedPartition]
 ) -> Verification:
     """Raises `JobCancelledError` between two runs once `abandon` is set."""
-    abandon = abandon or threading.Event()
-    lanes = job.lanes(parts[0].study.analysis, parts[0].study.bounds) if parts else Lanes()
-    head = _head_start(parts[0], reference, lanes, abandon) if lanes.count > 1 else None
-    ending = NOT_EXECUTED if any(part.needs_engine for part in parts) else ""
     if reference.impossible:
-        return Verification(
-            outcome="impossible", detail=f"Nothing was checked. {reference.impossible}{ending}"
-        )
+        return Verification(outcome="impossible", detail=f"Nothing was checked. {reference.impossible}")
     cases = (*(run.case for run in reference.runs), *reference.skipped)
-    check = _Check(job, reference, parts, lanes)
+    check = _Check(job, reference, partitions)
     by_part: list[Comparison] = []
-    for part in parts:
+    for partition in partitions:
         try:
-            by_part += check.part(part, abandon, head)
-            head = None
+            by_part += check.partition(partition, abandon)
         except ExecutionError as error:
-            detail = f"ONNX Runtime runs the uploaded model, but not the partition {part.id}: {error.detail}"
-            return Verification(outcome="failed", detail=detail, first_divergence=part.id, cases=cases)
-    outputs = check.end_to_end(parts_agree=all(each.outcome != "failed" for each in by_part))
+            detail = (
+                f"ONNX Runtime runs the uploaded model, but not the partition {partition.id}: {error.detail}"
+            )
+            return Verification(outcome="failed", detail=detail, first_divergence=partition.id, cases=cases)
+    outputs = check.end_to_end(partitions_agree=all(each.outcome != "failed" for each in by_part))
     outcome: Outcome = max(
         (each.outcome for each in (*by_part, *outputs)), key=SEVERITY.index, default="passed"
     )
@@ -61,7 +113,7 @@ def verify(
         detail = "Nothing differs from the uploaded model, but too little could be compared."
     return Verification(
         outcome=outcome,
-        detail=detail + ending,
+        detail=detail,
         limitations=tuple(gap.text for gap in reference.gaps),
         max_abs_error=check.largest_error if math.isfinite(check.largest_error) else None,
         first_divergence=next((each.partition for each in by_part if each.outcome == "failed"), None),
@@ -71,67 +123,40 @@ def verify(
     )
 
 
-@dataclass(frozen=True)
-class _HeadStart:
-    session: Session
-    results: Mapping[int, Tensors]
-    """By the `id` of the feeds."""
-
-
-def _head_start(
-    first: Part, reference: Reference, lanes: Lanes, abandon: threading.Event
-) -> _HeadStart | None:
-    """The first part needs only the model's inputs, so it can run while the reference does."""
-    if reference.has_run:
-        return None
-    likely, results = reference.likely_feeds, {}
-    with ThreadPoolExecutor(1) as beside:
-        # Nearly every verification ends by asking for this, which runs the reference first.
-        beside.submit(lambda: reference.nudged(reference.usual))
-        try:
-            session = _open_stock(first, lanes)
-        except ExecutionError:
-            return None
-        for feeds in sorted(likely, key=cost_of, reverse=True):
-            with contextlib.suppress(ExecutionError):
-                if not abandon.is_set():
-                    results[id(feeds)] = session.run(feeds)
-    return _HeadStart(session, results)
-
-
-def _open_stock(part: Part, lanes: Lanes) -> Session:
-    # The optimiser could undo the rounding that emulates half precision.
-    model = part.lowered.emulated if part.lowered and part.is_reduced else part.bundled
-    return part.study.job.sessions.open(model, optimised=not part.is_reduced, lanes=lanes)
-
-
 class _Check:
-    def __init__(self, job: Job, reference: Reference, parts: Sequence[Part], lanes: Lanes) -> None:
+    def __init__(self, job: Job, reference: Reference, partitions: Sequence[PlannedPartition]) -> None:
         self._job = job
-        self._lanes = lanes
+        self._parallelism = reference.parallelism
         self._costs = [cost_of(run.feeds) for run in reference.runs]
         self._reference = reference
         self._runs = reference.runs
-        self._judge = Judge(job, chained_arithmetic(parts))
-        self._truths = reference.tensors([name_of(value) for part in parts for value in part.group.outputs])
+        self._comparator = Comparator(job, chained_arithmetic(partitions, job.source.graph))
+        self._truths = reference.tensors(
+            [name_of(value) for partition in partitions for value in partition.group.outputs]
+        )
         self._chains: list[dict[str, Any]] = [dict(run.feeds) for run in reference.runs]
         self._broken: dict[int, str] = {}
         self.largest_error = 0.0
 
-    def part(self, part: Part, abandon: threading.Event, head: _HeadStart | None) -> list[Comparison]:
-        """Also carries the chain on through this part."""
-        truths, done = self._truths, head.results if head else {}
-        judge = Judge(self._job, part.arithmetic({}))
-        stock = head.session if head else _open_stock(part, self._lanes)
-        plain = functools.cache(lambda: self._job.sessions.open(part.exact, lanes=self._lanes))
+    def partition(self, partition: PlannedPartition, abandon: threading.Event) -> list[Comparison]:
+        """Also carries the chain on through this partition."""
+        job, truths = self._job, self._truths
+        arithmetic = arithmetic_of(partition.group.nodes, job.source.graph, partition.precision, {})
+        comparator, lowered = Comparator(job, arithmetic), partition.lowered
+        # The optimiser could undo the rounding that emulates a lower precision.
+        model = lowered.emulated if lowered else partition.bundled
+        stock = job.sessions.open(model, optimised=not lowered, parallelism=self._parallelism)
+        plain = functools.cache(
+            lambda: self._job.sessions.open(partition.exact, parallelism=self._parallelism)
+        )
         literal = functools.cache(lambda number: plain().run(truths[number]))
-        shaken = functools.cache(lambda number: _nudged_run(plain(), part, truths[number]))
-        optimised = functools.cache(lambda n: done.get(id(self._runs[n].feeds)) or stock.run(truths[n]))
+        shaken = functools.cache(lambda number: _nudged_run(plain(), partition, truths[number]))
+        optimised = functools.cache(lambda n: stock.run(truths[n]))
 
         # While a chain has not strayed from the reference, one run serves both checks.
         numbers = range(len(truths))
-        strayed = [n for n in numbers if self._has_strayed(n, part)]
-        own = [literal if n in strayed and not part.is_reduced else optimised for n in numbers]
+        strayed = [n for n in numbers if self._has_strayed(n, partition)]
+        own = [literal if n in strayed and not partition.is_lowered else optimised for n in numbers]
         if literal in own:
             plain()
 
@@ -140,59 +165,59 @@ class _Check:
                 raise JobCancelledError("The verification was abandoned.")
             return work(number)
 
-        carry = functools.partial(self._carry, stock, part)
+        carry = functools.partial(self._carry, stock, partition)
         work: list[tuple[Callable[[int], Any], int]] = [
             *zip(own, numbers, strict=True),
             *((carry, n) for n in strayed),
         ]
         tasks = [functools.partial(unless_abandoned, *each) for each in work]
-        results = self._lanes.run(tasks, [self._costs[n] for _, n in work])[: len(numbers)]
+        results = self._parallelism.run(tasks, [self._costs[n] for _, n in work])[: len(numbers)]
         for number in set(numbers).difference(strayed):
             self._chains[number].update(results[number])
 
-        def findings(name: str) -> Iterator[Finding]:
+        def differences(name: str) -> Iterator[TensorDifference]:
             for number, (run, truth) in enumerate(zip(self._runs, truths, strict=True)):
-                finding = judge.finding(name, run.case.name, results[number][name], truth[name])
-                if finding.found.excess > 1 and not part.is_reduced:
+                one = comparator.measure(name, run.case.name, results[number][name], truth[name])
+                if one.found.excess > 1 and not partition.is_lowered:
                     # The optimiser rounds in its own way; what counts is the graph itself.
-                    finding = judge.finding(name, run.case.name, literal(number)[name], truth[name])
-                yield finding
+                    one = comparator.measure(name, run.case.name, literal(number)[name], truth[name])
+                yield one
 
         def noises(name: str, numbers: Sequence[int]) -> Iterator[Difference]:
             for number in numbers:
-                for variant in (shaken,) if part.is_reduced else (optimised, shaken):
+                for variant in (shaken,) if partition.is_lowered else (optimised, shaken):
                     if (other := variant(number)) is not None:
-                        yield judge.difference(name, other[name], literal(number)[name])
+                        yield comparator.difference(name, other[name], literal(number)[name])
 
         comparisons = []
         for name in [name for name in results[0] if name in truths[0]]:
-            found = list(findings(name))
+            found = list(differences(name))
             missed = self._order(found) if any(each.found.excess > 1 for each in found) else []
-            comparisons.append(judge.conclude(found, noises(name, missed), partition=part.id))
+            comparisons.append(comparator.conclude(found, noises(name, missed), partition=partition.id))
         # A tensor that a rewrite brought in has no counterpart, and is judged by what follows from it.
         for truth, outputs in zip(truths, results, strict=True):
             truth.update({name: value for name, value in outputs.items() if name not in truth})
         return comparisons
 
-    def end_to_end(self, *, parts_agree: bool) -> list[Comparison]:
+    def end_to_end(self, *, partitions_agree: bool) -> list[Comparison]:
         comparisons = []
         for name in self._runs[0].outputs:
             found = [self._chained(number, name) for number in range(len(self._runs))]
             self.largest_error = max(self.largest_error, *(each.found.absolute for each in found))
             comparisons.append(
-                self._judge.conclude(found, self._noises(name, found), parts_agree=parts_agree)
+                self._comparator.conclude(found, self._noises(name, found), partitions_agree=partitions_agree)
             )
         return comparisons
 
-    def _chained(self, number: int, name: str) -> Finding:
+    def _chained(self, number: int, name: str) -> TensorDifference:
         run = self._runs[number]
-        finding = self._judge.finding(name, run.case.name, self._chains[number].get(name), run.outputs[name])
+        one = self._comparator.measure(name, run.case.name, self._chains[number].get(name), run.outputs[name])
         if number not in self._broken:
-            return finding
+            return one
         found = Difference(math.inf, math.inf, math.inf, 1.0, self._broken[number])
-        return Finding(name, finding.case, found, finding.tolerance)
+        return TensorDifference(name, one.case, found, one.tolerance)
 
-    def _noises(self, name: str, found: Sequence[Finding]) -> Iterator[Difference]:
+    def _noises(self, name: str, found: Sequence[TensorDifference]) -> Iterator[Difference]:
         reference, runs = self._reference, self._runs
         if all(each.found.excess <= 1 for each in found):
             # Agreement may be luck, so one run still asks how much rounding matters.
@@ -201,28 +226,30 @@ class _Check:
             variants = ((runs[n], other) for n in self._order(found) for other in reference.variants(runs[n]))
         for run, other in variants:
             if other is not None:
-                yield self._judge.difference(name, other[name], run.outputs[name])
+                yield self._comparator.difference(name, other[name], run.outputs[name])
 
-    def _order(self, findings: Sequence[Finding]) -> list[int]:
+    def _order(self, differences: Sequence[TensorDifference]) -> list[int]:
         """In which to look for noise. Any case's noise may explain a miss, so cheap misses go first."""
-        return sorted(range(len(findings)), key=lambda n: (findings[n].found.excess <= 1, self._costs[n]))
+        return sorted(
+            range(len(differences)), key=lambda n: (differences[n].found.excess <= 1, self._costs[n])
+        )
 
-    def _has_strayed(self, number: int, part: Part) -> bool:
+    def _has_strayed(self, number: int, partition: PlannedPartition) -> bool:
         chain, truth = self._chains[number], self._truths[number]
-        return not all(_identical(chain.get(each.name), truth.get(each.name)) for each in part.inputs)
+        return not all(_identical(chain.get(each.name), truth.get(each.name)) for each in partition.inputs)
 
-    def _carry(self, session: Session, part: Part, number: int) -> None:
+    def _carry(self, session: CpuSession, partition: PlannedPartition, number: int) -> None:
         chain = self._chains[number]
         if number in self._broken:
             return
         try:
             chain.update(session.run(chain))
         except ExecutionError as error:
-            self._broken[number] = f"The chain stops at {part.id}: {error.detail[:300]}"
+            self._broken[number] = f"The chain stops at {partition.id}: {error.detail[:300]}"
 
 
-def _nudged_run(session: Session, part: Part, truth: Tensors) -> Tensors | None:
-    if (feeds := nudged({each.name: truth.get(each.name) for each in part.inputs})) is not None:
+def _nudged_run(session: CpuSession, partition: PlannedPartition, truth: Tensors) -> Tensors | None:
+    if (feeds := nudged({each.name: truth.get(each.name) for each in partition.inputs})) is not None:
         with contextlib.suppress(ExecutionError):
             return session.run(feeds)
     return None

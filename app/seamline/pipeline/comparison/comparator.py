@@ -26,7 +26,7 @@ _ILL_CONDITIONED_SHARE = 0.01
 
 
 @dataclass(frozen=True)
-class Finding:
+class TensorDifference:
     """One tensor in one case."""
 
     tensor: str
@@ -35,7 +35,7 @@ class Finding:
     tolerance: Tolerance
 
 
-class Judge:
+class Comparator:
     def __init__(self, job: Job, arithmetic: Mapping[str, Precision] | None = None) -> None:
         """`arithmetic` says what each tensor is computed in. Without it, that is the job's precision."""
         self._options = job.options
@@ -62,23 +62,25 @@ class Judge:
     def difference(self, name: str, actual: Any, expected: Any) -> Difference:
         return difference(actual, expected, self.tolerance(name, expected))
 
-    def finding(self, name: str, case: str, actual: Any, expected: Any) -> Finding:
-        return Finding(name, case, self.difference(name, actual, expected), self.tolerance(name, expected))
+    def measure(self, name: str, case: str, actual: Any, expected: Any) -> TensorDifference:
+        return TensorDifference(
+            name, case, self.difference(name, actual, expected), self.tolerance(name, expected)
+        )
 
     def conclude(
         self,
-        findings: Iterable[Finding],
+        differences: Iterable[TensorDifference],
         noises: Iterable[Difference],
         *,
         partition: str | None = None,
-        parts_agree: bool = False,
+        partitions_agree: bool = False,
     ) -> Comparison:
         """The verdict on one tensor, from its worst case.
 
         Each of `noises` is how far the reference differs from itself in some run. They are drawn only as
         far as needed: one for a tensor within tolerance, and until its error is explained for another.
         """
-        worst = max(findings, key=lambda finding: finding.found.excess)
+        worst = max(differences, key=lambda each: each.found.excess)
         found, noise = worst.found, None
         outcome: Outcome = "passed" if found.excess <= 1 else "failed"
         for each in noises:
@@ -86,7 +88,9 @@ class Judge:
             if outcome == "passed":
                 outcome = "inconclusive" if _is_ill_conditioned(each) else outcome
                 break
-            if found.excess <= _NOISE_FACTOR * each.excess or (parts_agree and _is_ill_conditioned(each)):
+            if found.excess <= _NOISE_FACTOR * each.excess or (
+                partitions_agree and _is_ill_conditioned(each)
+            ):
                 harmless = found.relative <= _HARMLESS and not self._is_users(worst.tensor)
                 outcome = "passed" if harmless else "inconclusive"
                 break

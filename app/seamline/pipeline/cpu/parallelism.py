@@ -23,7 +23,7 @@ _HARMLESS_BYTES = 2**24
 
 
 @dataclass(frozen=True)
-class Lanes:
+class Parallelism:
     count: int = 1
     threads: int = 0
     """For each run. 0 leaves the choice to ONNX Runtime."""
@@ -31,7 +31,7 @@ class Lanes:
     """Whether each run hands its memory back, which the next one then has to fault in again."""
 
     @classmethod
-    def suited_to(cls, analysis: Analysis, bounds: Sequence[Bounds], weight_bytes: int) -> Lanes:
+    def suited_to(cls, analysis: Analysis, bounds: Sequence[Bounds], weight_bytes: int) -> Parallelism:
         """Each further run at once takes its own memory, which must be little beside the weights."""
         sizes = {(dims, element_bytes(v)) for v, dims in analysis.dims.items() if dims and v.producer()}
         largest = max(

@@ -19,7 +19,7 @@ from seamline.graph.names import Names
 from seamline.graph.save import Scratch
 from seamline.isolation.memory import release_freed
 from seamline.pipeline.cpu.noise import pin_noise, random_nodes
-from seamline.pipeline.cpu.parallelism import Lanes
+from seamline.pipeline.cpu.parallelism import Parallelism
 from seamline.runtime.host import HostSession
 from seamline.schema.config import PipelineConfig
 
@@ -35,7 +35,7 @@ class AllocationError(ExecutionError):
     pass
 
 
-class Session:
+class CpuSession:
     """Several threads may run it at once."""
 
     def __init__(
@@ -46,11 +46,11 @@ class Session:
         optimised: bool,
         is_seeded: bool,
         prepacks: bool,
-        lanes: Lanes | None = None,
+        parallelism: Parallelism | None = None,
     ) -> None:
         self._path, self._libraries, self._is_seeded = path, libraries, is_seeded
         self._optimised, self._prepacks = optimised, prepacks
-        self._lanes = lanes
+        self._parallelism = parallelism
         self._runs = itertools.count()
         try:
             self._session = self._open()
@@ -70,7 +70,7 @@ class Session:
 
     def _run(self, tensors: Tensors) -> dict[str, Any]:
         session = self._open() if self._is_seeded and next(self._runs) else self._session
-        if self._lanes is None or not self._lanes.is_frugal:
+        if self._parallelism is None or not self._parallelism.is_frugal:
             return session.run(tensors)
         options = onnxruntime.RunOptions()
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
@@ -82,7 +82,7 @@ class Session:
 
     def _open(self) -> HostSession:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = self._lanes.threads if self._lanes else 0
+        options.intra_op_num_threads = self._parallelism.threads if self._parallelism else 0
         # Sessions here run a few times each, on shapes that differ: planning for reuse only costs.
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_prepacking", str(int(not self._prepacks)))
@@ -95,7 +95,7 @@ class Session:
         return HostSession(self._path, self._libraries, options=options)
 
 
-class Sessions:
+class CpuSessions:
     def __init__(self, scratch: Scratch, config: PipelineConfig, opset: int) -> None:
         self._opset = opset
         self._scratch = scratch
@@ -117,8 +117,8 @@ class Sessions:
         optimised: bool = False,
         also: Sequence[str] = (),
         shapes_of: Sequence[str] = (),
-        lanes: Lanes | None = None,
-    ) -> Session:
+        parallelism: Parallelism | None = None,
+    ) -> CpuSession:
         """`also` names further outputs. The shapes of `shapes_of` come out under `SHAPE_OF` + name.
 
         With `lanes`, it uses the threads and the memory that they allow.
@@ -134,8 +134,13 @@ class Sessions:
         # Prepacking copies the weights, and changes the arithmetic only in quantised and fused kernels.
         nodes = itertools.chain(model.graph.all_nodes(), *(f.all_nodes() for f in model.functions.values()))
         prepacks = any(node.domain or _QUANTISED.search(node.op_type) for node in nodes)
-        return Session(
-            path, self._libraries, optimised=optimised, is_seeded=seeded, prepacks=prepacks, lanes=lanes
+        return CpuSession(
+            path,
+            self._libraries,
+            optimised=optimised,
+            is_seeded=seeded,
+            prepacks=prepacks,
+            parallelism=parallelism,
         )
 
 

@@ -15,7 +15,6 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 import onnx_ir as ir
 
@@ -27,9 +26,10 @@ from seamline.export.registry import write_export
 from seamline.graph.edges import bodies
 from seamline.graph.save import save, self_contained
 from seamline.graph.types import describe_tensor
-from seamline.pipeline.build.engines import Forge
+from seamline.pipeline.build.engines import EngineBuilder
+from seamline.pipeline.candidate import Candidate
 from seamline.pipeline.job import Job
-from seamline.pipeline.planning.partitions import Part
+from seamline.pipeline.planning.partitions import PlannedPartition
 from seamline.pipeline.provenance import toolchains, versions
 from seamline.pipeline.reference.runs import Reference
 from seamline.schema.manifest import REMAINDER, Manifest, Partition, Provenance
@@ -57,43 +57,40 @@ class _Draft:
     engines: Mapping[str, Path] | None = None
 
 
-class Packer:
+class Packager:
     """Nothing reaches the output folder before `finish`, which a failed verification never calls."""
 
-    def __init__(self, job: Job, forge: Forge, reference: Reference) -> None:
+    def __init__(self, job: Job, builder: EngineBuilder, reference: Future[Reference]) -> None:
         self._job = job
-        self._forge = forge
+        self._builder = builder
         self._reference = reference
         self._bundler, self._assembler = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._numbers = itertools.count()
         self._draft: _Draft | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._discard()
         self._assembler.shutdown()
         self._bundler.shutdown()
 
-    def begin(self, parts: Sequence[Part]) -> None:
-        """Write what there is of these parts, in the hope that they are the final ones."""
-        if self._job.overlaps and not self._forge.times_engines:
-            self._drafted(parts)
+    def draft(self, candidate: Candidate) -> None:
+        """Write what there is of it, in the hope that it is the final one. Not where engines are timed."""
+        if self._job.shares_cores and self._job.device is None:
+            self._drafted(candidate.partitions)
 
     def finish(
-        self, parts: Sequence[Part], partitions: Sequence[Partition], verification: Verification
+        self, partitions: Sequence[PlannedPartition], entries: Sequence[Partition], verification: Verification
     ) -> tuple[Partition, ...]:
         """Write the artifacts, and return the partitions as the first bundle has them."""
-        job, output, targets = self._job, self._job.task.output, self._forge.targets
-        job.journal.enter("package", "Writing the artifacts")
-        draft = self._drafted(parts)
-        several = len(targets) > 1 and any(part.needs_engine for part in parts)
+        job, output, targets = self._job, self._job.task.output, self._builder.targets
+        job.log.enter("package", "Writing the artifacts")
+        draft = self._drafted(partitions)
+        several = len(targets) > 1 and any(partition.needs_engine for partition in partitions)
         manifests: list[Manifest] = []
         for target in targets if several else targets[:1]:
             suffix = f"-{target}" if several else ""
-            path, engines = output / f"bundle{suffix}.zip", _engines(parts, target)
-            manifest = _manifest(job, parts, partitions, verification, target)
+            path, engines = output / f"bundle{suffix}.zip", _engines(partitions, target)
+            manifest = _manifest(job, partitions, entries, verification, target)
             if manifests:
                 manifest = write_bundle(path, manifest, {**self._contents(draft.graphs), **engines})
             else:
@@ -105,24 +102,24 @@ class Packer:
         for stem in ("bundle", *job.options.exports) if several else ():
             _duplicate(output / f"{stem}-{targets[0]}.zip", output / f"{stem}.zip")
         whole = draft.whole.result()
-        job.journal.note(*whole.notes)
+        job.log.note(*whole.notes)
         for path, sha256 in whole.hashes.items():
             self._publish(path, output / path.name, sha256)
         return manifests[0].partitions
 
-    def _drafted(self, parts: Sequence[Part]) -> _Draft:
-        graphs, draft = _graphs(parts), self._draft
-        is_built = all(part.engines for part in parts if part.needs_engine)
-        engines = _engines(parts, self._forge.targets[0]) if is_built else None
+    def _drafted(self, partitions: Sequence[PlannedPartition]) -> _Draft:
+        graphs, draft = _graphs(partitions), self._draft
+        is_built = all(partition.engines for partition in partitions if partition.needs_engine)
+        engines = _engines(partitions, self._builder.targets[0]) if is_built else None
         if draft is None or draft.graphs != graphs or draft.engines not in (None, engines):
             self._discard()
-            draft = self._draft = self._open(parts, graphs)
+            draft = self._draft = self._open(partitions, graphs)
         if engines is not None and draft.engines is None:
             draft.engines = engines
             draft.steps.append(self._bundler.submit(draft.bundle.add, engines))
         return draft
 
-    def _open(self, parts: Sequence[Part], graphs: Mapping[str, ir.Model]) -> _Draft:
+    def _open(self, partitions: Sequence[PlannedPartition], graphs: Mapping[str, ir.Model]) -> _Draft:
         folder = self._job.task.workspace / f"draft-{next(self._numbers)}"
         folder.mkdir()
         digest, unwanted = hashlib.sha256(), threading.Event()
@@ -130,7 +127,7 @@ class Packer:
         bundle = BundleWriter(archive, self._job.digests.of)
         step = self._bundler.submit(lambda: bundle.add(self._contents(graphs)))
         whole = self._assembler.submit(
-            _write_partitioned, self._job, parts, self._reference, folder, unwanted
+            _write_partitioned, self._job, partitions, self._reference, folder, unwanted
         )
         return _Draft(graphs, folder, archive, bundle, digest.hexdigest, unwanted, whole, [step])
 
@@ -165,46 +162,50 @@ class Packer:
     def _files(self, graphs: Mapping[str, ir.Model]) -> dict[str, Path]:
         files = {}
         for name, model in graphs.items():
-            files[name], weights = self._forge.save(model)
+            files[name], weights = self._builder.save(model)
             if weights is not None:
                 files[f"parts/{weights.name}"] = weights
         return files
 
 
-def _paths(part: Part) -> dict[str, str]:
+def _paths(partition: PlannedPartition) -> dict[str, str]:
     """In the bundle, by the partition's field."""
-    paths = {"onnx": f"parts/{part.id}.onnx"}
-    if part.given is not part.runnable:
-        paths["built_from"] = f"parts/{part.id}.{part.study.job.options.precision}.onnx"
-    if part.needs_engine:
-        paths["engine"] = f"engines/{part.id}.engine"
+    paths = {"onnx": f"parts/{partition.id}.onnx"}
+    if partition.given is not partition.runnable:
+        paths["built_from"] = f"parts/{partition.id}.{partition.precision}.onnx"
+    if partition.needs_engine:
+        paths["engine"] = f"engines/{partition.id}.engine"
     return paths
 
 
-def _graphs(parts: Sequence[Part]) -> dict[str, ir.Model]:
+def _graphs(partitions: Sequence[PlannedPartition]) -> dict[str, ir.Model]:
     return {
-        path: part.bundled if field == "onnx" else part.given
-        for part in parts
-        for field, path in _paths(part).items()
+        path: partition.bundled if field == "onnx" else partition.given
+        for partition in partitions
+        for field, path in _paths(partition).items()
         if field != "engine"
     }
 
 
-def _engines(parts: Sequence[Part], target: str | None) -> dict[str, Path]:
-    return {_paths(part)["engine"]: part.engines[target] for part in parts if part.needs_engine}
+def _engines(partitions: Sequence[PlannedPartition], target: str | None) -> dict[str, Path]:
+    return {
+        _paths(partition)["engine"]: partition.engines[target]
+        for partition in partitions
+        if partition.needs_engine
+    }
 
 
 def _manifest(
     job: Job,
-    parts: Sequence[Part],
-    partitions: Sequence[Partition],
+    partitions: Sequence[PlannedPartition],
+    entries: Sequence[Partition],
     verification: Verification,
     target: str | None,
 ) -> Manifest:
     placed = []
-    for part, partition in zip(parts, partitions, strict=True):
-        size = {"engine_bytes": part.engines[target].stat().st_size} if part.needs_engine else {}
-        placed.append(partition.model_copy(update={**_paths(part), **size}))
+    for partition, entry in zip(partitions, entries, strict=True):
+        size = {"engine_bytes": partition.engines[target].stat().st_size} if partition.needs_engine else {}
+        placed.append(entry.model_copy(update={**_paths(partition), **size}))
     provenance = Provenance(
         source_sha256=job.source_sha256,
         options=job.options.model_dump(mode="json"),
@@ -221,17 +222,21 @@ def _manifest(
 
 
 def _write_partitioned(
-    job: Job, parts: Sequence[Part], reference: Reference, folder: Path, unwanted: threading.Event
+    job: Job,
+    partitions: Sequence[PlannedPartition],
+    reference: Future[Reference],
+    folder: Path,
+    unwanted: threading.Event,
 ) -> _Whole:
     def go_on() -> None:
         if unwanted.is_set():
             raise JobCancelledError("The draft is no longer wanted.")
 
     go_on()
-    pieces = [Piece(part.id, part.group.executor, part.runnable) for part in parts]
+    pieces = [Piece(partition.id, partition.group.executor, partition.runnable) for partition in partitions]
     model, notes = assemble(job.source, pieces), []
-    nested = any(bodies(node) for part in parts for node in part.group.nodes)
-    if (nested or len(parts) > 1) and reference.runs and (fault := _fault_of(model, job, reference)):
+    nested = any(bodies(node) for partition in partitions for node in partition.group.nodes)
+    if (nested or len(partitions) > 1) and (fault := _fault_of(model, job, reference.result())):
         notes.append(f"partitioned.onnx has no local functions, since ONNX Runtime fails on them. {fault}")
         model = assemble(job.source, [Piece(piece.id, REMAINDER, piece.model) for piece in pieces])
     go_on()
@@ -242,6 +247,8 @@ def _write_partitioned(
 
 def _fault_of(model: ir.Model, job: Job, reference: Reference) -> str | None:
     """Verification is of the parts; this is whether they still run once they are put together."""
+    if not reference.runs:
+        return None
     smallest = min(reference.runs, key=lambda run: sum(map(math.prod, run.case.shapes.values())))
     try:
         job.sessions.open(model).run(smallest.feeds)

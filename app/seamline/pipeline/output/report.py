@@ -4,66 +4,64 @@ from __future__ import annotations
 
 from seamline.errors import VerificationError
 from seamline.graph.describe import with_dependence
-from seamline.pipeline.output.package import Packer
+from seamline.graph.save import save
+from seamline.pipeline.candidate import Candidate
+from seamline.pipeline.job import Job
+from seamline.pipeline.output.package import Packager
 from seamline.pipeline.output.partitions import account_for
 from seamline.pipeline.output.summary import summarise
-from seamline.pipeline.planning.analysed import Study
-from seamline.pipeline.proof import Measured
+from seamline.pipeline.planning.analysed import AnalysedGraph
 from seamline.pipeline.provenance import toolchains, versions
-from seamline.pipeline.repair import Healed
 from seamline.report.files import write_reports
 from seamline.report.gates import with_gates
-from seamline.schema.report import Failure, Report, Verification
+from seamline.schema.report import Failure, Report
 
 
-def conclude(
-    first: Study,
-    healed: Healed,
-    verification: Verification,
-    measured: Measured | None = None,
-    packer: Packer | None = None,
+def write_report(
+    job: Job, first: AnalysedGraph, candidate: Candidate, packager: Packager | None = None
 ) -> Report:
-    """`first` is the study of the graph before any rewrite. Without `packer`, only reports are written."""
-    layout, parts, job = healed.layout, healed.parts, first.job
+    """`first` is the graph before any rewrite. Without `packager`, only reports are written."""
+    placement, partitions, verification = candidate.placement, candidate.partitions, candidate.verification
     for backend in job.backends.values():
-        backend.after_partitioning(layout.plan)
-    for part in parts:
-        job.journal.warn(part.warnings)
-    measured = measured or Measured()
-    account = account_for(layout, parts)
-    timed = (
-        p.model_copy(update={"measurement": measured.by_partition.get(p.id)}) for p in account.partitions
+        backend.after_partitioning(placement.plan)
+    for partition in partitions:
+        job.log.warn(partition.warnings)
+    job.log.note(*candidate.notes)
+    for name, model in candidate.reproducers.items():
+        save(model, job.task.output / name)
+    account, failure = account_for(job, placement, partitions), None
+    entries = tuple(
+        p.model_copy(update={"measurement": candidate.measurements.get(p.id)}) for p in account.partitions
     )
-    partitions, failure = tuple(timed), None
-    if verification.outcome == "failed":
+    if candidate.has_failed:
         # What is known to be wrong is not handed back.
         failure = Failure(code=VerificationError.code, detail=verification.detail)
-    elif packer is not None:
-        partitions = packer.finish(parts, partitions, verification)
+    elif packager is not None:
+        entries = packager.finish(partitions, entries, verification)
     report = Report(
         kind=job.options.kind,
         provisional=not job.compiles,
         failure=failure,
-        summary=summarise(job, account, parts),
+        summary=summarise(job, account, partitions),
         model_name=job.task.model_name,
         source_sha256=job.source_sha256,
         model=with_dependence(job.inspection, first.analysis).description,
         options=job.options.model_dump(mode="json"),
         versions=versions(job),
         toolchains=toolchains(job, job.options.targets),
-        partitions=partitions,
+        partitions=entries,
         fallbacks=account.fallbacks,
         unused_nodes=account.unused_nodes,
         shapes=first.analysis.findings(),
-        rewrites=layout.study.rewrites,
-        repairs=healed.repairs,
+        rewrites=placement.analysed.rewrites,
+        repairs=tuple(candidate.repairs),
         precision=account.precision,
         verification=verification,
-        measurement=measured.whole,
+        measurement=candidate.measurement,
         artifact_bytes={path.name: path.stat().st_size for path in sorted(job.task.output.iterdir())},
-        reused=tuple(part.id for part in parts if part.reused),
-        notes=job.journal.notes,
-        timings=job.journal.timings(),
+        reused=tuple(partition.id for partition in partitions if partition.reused),
+        notes=job.log.notes,
+        timings=job.log.timings(),
     )
     report = with_gates(report, job.options.gates, job.task.baseline)
     write_reports(report, job.task.output)

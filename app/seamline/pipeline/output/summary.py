@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from seamline.pipeline.job import Job
 from seamline.pipeline.output.partitions import Account
-from seamline.pipeline.planning.partitions import Part
+from seamline.pipeline.planning.partitions import PlannedPartition
 from seamline.report.wording import count, percent
 from seamline.schema.report import REMEDIES, Fallback, Summary
 
@@ -22,24 +22,24 @@ _FOR_INTEGER_OPS = (
 )
 
 
-def summarise(job: Job, account: Account, parts: Sequence[Part]) -> Summary:
-    accelerated = [partition for partition in account.partitions if partition.executor in job.backends]
-    flops = sum(partition.flops for partition in account.partitions)
-    nodes = sum(len(partition.nodes) for partition in account.partitions)
+def summarise(job: Job, account: Account, partitions: Sequence[PlannedPartition]) -> Summary:
+    accelerated = [entry for entry in account.partitions if entry.executor in job.backends]
+    flops = sum(entry.flops for entry in account.partitions)
+    nodes = sum(len(entry.nodes) for entry in account.partitions)
     # A model that only moves data has no FLOPs to share, so its nodes stand in.
     share = (
         sum(p.flops for p in accelerated) / flops
         if flops
         else sum(len(p.nodes) for p in accelerated) / (nodes or 1)
     )
-    engines = sum(part.needs_engine for part in parts)
+    engines = sum(partition.needs_engine for partition in partitions)
     worthwhile = share >= _WORTHWHILE_SHARE
     return Summary(
         nodes=job.inspection.description.nodes,
         engines=engines,
         flop_share=share,
         weight_share=account.weight_share,
-        partitions=len(parts),
+        partitions=len(partitions),
         accelerated_partitions=len(accelerated),
         fallback_nodes=len(account.fallbacks),
         flops=flops,

@@ -19,7 +19,7 @@ from seamline.graph.rewrite import Applied, Rule, apply_rules
 from seamline.graph.shapes.observations import Observations
 from seamline.graph.types import is_tensor
 from seamline.pipeline.job import Job
-from seamline.pipeline.ranges.bounds import Bounds, Evidence, Tightness
+from seamline.pipeline.ranges.bounds import Bounds, BoundsBasis, Tightness
 from seamline.pipeline.ranges.inputs import check_sample_values
 from seamline.pipeline.reference.observe import observation_of, observe
 from seamline.pipeline.reference.runs import Reference
@@ -27,61 +27,52 @@ from seamline.schema.report import Rewrite
 
 
 @dataclass(frozen=True, eq=False)
-class Study:
-    job: Job
+class AnalysedGraph:
     analysis: Analysis
     bounds: tuple[Bounds, ...]
     """One for each profile."""
     costs: Costs
-    evidence: Evidence
+    basis: BoundsBasis
     observations: Observations = ()
     """They go by tensor name, so they hold for what remains after a rewrite."""
     rewrites: tuple[Rewrite, ...] = ()
 
     @classmethod
-    def first(cls, job: Job, model: ir.Model) -> Study:
-        """Takes `model` over."""
+    def of(cls, job: Job, model: ir.Model) -> AnalysedGraph:
+        """Takes `model` over. Every later version works on a copy, so none of them changes another."""
         if job.options.rewrite:
             tidy(model, job.task.config)
-        job.journal.enter("analyse", "Inferring shapes")
+        job.log.enter("analyse", "Inferring shapes")
         check_sample_values(job.space, job.samples)
         plain = all(map(is_tensor, model.graph.inputs))
-        evidence = Evidence(job.samples, job.options.headroom, corners_ran=False, takes_samples=plain)
+        basis = BoundsBasis(job.samples, job.options.headroom, corners_ran=False, takes_samples=plain)
         valued = {name for given in job.space.ranges for name in given.values}
-        study = cls._of(job, _analyse(job, model, (), valued), evidence)
+        analysed = _bounded(job, _analyse(job, model, (), valued), basis)
         if job.options.override_inputs:
-            study._check_overrides()
-        return study
-
-    @classmethod
-    def _of(cls, job: Job, analysis: Analysis, evidence: Evidence) -> Study:
-        profiles = zip(job.space.spans, job.space.ranges, strict=True)
-        bounds = tuple(Bounds(analysis, spans, given, evidence) for spans, given in profiles)
-        return cls(job, analysis, bounds, Costs(analysis, bounds[0].usual()), evidence)
+            analysed._check_overrides()
+        return analysed
 
     @property
     def model(self) -> ir.Model:
         return self.analysis.model
 
-    def observed(self, reference: Reference) -> Study:
-        """This study is spent: the new one annotates the same graph."""
+    def observed(self, job: Job, reference: Reference) -> AnalysedGraph:
+        """With its shapes held to the reference's runs."""
         if not reference.runs:
-            return dataclasses.replace(self, evidence=dataclasses.replace(self.evidence, takes_samples=False))
-        evidence = dataclasses.replace(self.evidence, corners_ran=reference.corners_ran)
+            return dataclasses.replace(self, basis=dataclasses.replace(self.basis, takes_samples=False))
+        basis = dataclasses.replace(self.basis, corners_ran=reference.corners_ran)
 
-        def study_of(observations: Observations) -> Study:
-            study = self._of(
-                self.job, _analyse(self.job, self.model, observations, self.analysis.followed), evidence
-            )
-            self.job.journal.note(*study._outgrown_bounds())
-            return dataclasses.replace(study, observations=observations, rewrites=self.rewrites)
+        def given(observations: Observations) -> AnalysedGraph:
+            analysed = dataclasses.replace(self, basis=basis, observations=observations).following(job, ())
+            job.log.note(*analysed._outgrown_bounds())
+            return analysed
 
-        if reference.watch.shapes and not self.job.source.functions:
-            study = study_of([observation_of({**run.feeds, **run.inner}) for run in reference.runs])
-            if study._is_fully_seen():
-                return study
+        if reference.watch.shapes and not job.source.functions:
+            analysed = given([observation_of({**run.feeds, **run.inner}) for run in reference.runs])
+            if analysed._is_fully_seen():
+                return analysed
         # The uploaded model does not show the tensors inside its functions, or those that rewrites made.
-        return study_of(observe(self.analysis, [run.feeds for run in reference.runs], self.job.sessions))
+        return given(observe(self.analysis, [run.feeds for run in reference.runs], job.sessions))
 
     def _outgrown_bounds(self) -> Iterator[str]:
         for symbol, root in self.analysis.symbols.roots.items():
@@ -102,34 +93,31 @@ class Study:
             s in seen or root.limit is not None for s, root in analysis.symbols.roots.items()
         )
 
-    def following(self, names: Collection[str]) -> Study:
-        """With the contents of these tensors tracked too. This study is spent."""
-        analysis = _analyse(self.job, self.model, self.observations, {*self.analysis.followed, *names})
-        study = self._of(self.job, analysis, self.evidence)
-        return dataclasses.replace(study, observations=self.observations, rewrites=self.rewrites)
+    def following(self, job: Job, names: Collection[str]) -> AnalysedGraph:
+        """Analysed again, with the contents of these tensors tracked too."""
+        analysis = _analyse(job, self.model.clone(), self.observations, {*self.analysis.followed, *names})
+        return _bounded(job, analysis, self.basis, self.observations, self.rewrites)
 
-    def tightened(self, tightness: Tightness) -> Study:
-        study = self._of(self.job, self.analysis, dataclasses.replace(self.evidence, tightness=tightness))
-        return dataclasses.replace(self, bounds=study.bounds, costs=study.costs, evidence=study.evidence)
+    def tightened(self, job: Job, tightness: Tightness) -> AnalysedGraph:
+        basis = dataclasses.replace(self.basis, tightness=tightness)
+        return _bounded(job, self.analysis, basis, self.observations, self.rewrites)
 
     def rewritten(
-        self, rules: Sequence[Rule], only: Collection[str] | None = None
-    ) -> tuple[Study, list[Applied]]:
-        """A study of a rewritten copy; or this one, where no rule matches."""
+        self, job: Job, rules: Sequence[Rule], only: Collection[str] | None = None
+    ) -> tuple[AnalysedGraph, list[Applied]]:
+        """A rewritten copy; or this one, where no rule matches."""
         nodes = [node for node in self.model.graph if only is None or node.name in only]
         present = set(map(operator_of, nodes))
         rules = [rule for rule in rules if nodes and (rule.ops is None or present.intersection(rule.ops))]
-        if not rules or not self.job.options.rewrite:
+        if not rules or not job.options.rewrite:
             return self, []
         model = self.model.clone()
         if not (applied := apply_rules(model, rules, only)):
             return self, []
-        tidy(model, self.job.task.config)
-        study = self._of(
-            self.job, _analyse(self.job, model, self.observations, self.analysis.followed), self.evidence
-        )
+        tidy(model, job.task.config)
+        analysis = _analyse(job, model, self.observations, self.analysis.followed)
         rewrites = (*self.rewrites, *self._describe(applied))
-        return dataclasses.replace(study, observations=self.observations, rewrites=rewrites), applied
+        return _bounded(job, analysis, self.basis, self.observations, rewrites), applied
 
     def _describe(self, applied: Sequence[Applied]) -> list[Rewrite]:
         origins_of = {node.name: origins(node) for node in self.model.graph}
@@ -172,6 +160,18 @@ class Study:
                 if math.prod(given) != math.prod(wanted):
                     return f"the shape {given} does not fit {wanted}"
         return None
+
+
+def _bounded(
+    job: Job,
+    analysis: Analysis,
+    basis: BoundsBasis,
+    observations: Observations = (),
+    rewrites: tuple[Rewrite, ...] = (),
+) -> AnalysedGraph:
+    profiles = zip(job.space.spans, job.space.ranges, strict=True)
+    bounds = tuple(Bounds(analysis, spans, given, basis) for spans, given in profiles)
+    return AnalysedGraph(analysis, bounds, Costs(analysis, bounds[0].usual()), basis, observations, rewrites)
 
 
 def _analyse(job: Job, model: ir.Model, observations: Observations, followed: Collection[str]) -> Analysis:

@@ -10,34 +10,57 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from seamline.errors import MissingRangeError
+from seamline.errors import MissingRangeError, NotFullyCompiledError
+from seamline.graph.analysis import uploaded_name
 from seamline.graph.edges import name_of
 from seamline.graph.extract import Region, extract
-from seamline.partition.plan import Group
-from seamline.pipeline.planning.analysed import Study
-from seamline.pipeline.planning.placement import Layout
-from seamline.pipeline.precision import Lowered
-from seamline.pipeline.precision.arithmetic import arithmetic_of
+from seamline.partition.plan import Group, Plan
+from seamline.pipeline.job import Job
+from seamline.pipeline.planning.analysed import AnalysedGraph
+from seamline.pipeline.planning.placement import Placement
+from seamline.report.wording import printable
 from seamline.schema.options import Precision
 from seamline.schema.tensor import PartitionInput, Profile
 
 Profiles = tuple[dict[str, Profile], ...]
 
 
+@dataclass(frozen=True)
+class Lowered:
+    """A partition in a lower precision. Each model has the partition's inputs and outputs."""
+
+    precision: Precision
+    model: ir.Model
+    """What the backend is given."""
+    runnable: ir.Model
+    """What ONNX Runtime can run on a CPU."""
+    emulated: ir.Model
+    """FP32 arithmetic with the lower precision's rounding. Verify with this one."""
+    nodes: frozenset[str]
+    """Those that compute in the lower precision."""
+    unproven: tuple[str, ...]
+    """The tensors that only generated inputs show to be in its range."""
+    repeat: Callable[[ir.Model], ir.Model]
+    """Lowers some of the partition's nodes in the same way."""
+
+
 @dataclass(frozen=True, eq=False)
-class Part:
+class PlannedPartition:
     id: str
     group: Group
-    study: Study
+    analysed: AnalysedGraph
     inputs: tuple[PartitionInput, ...]
+    needs_engine: bool
     extracted: Callable[[], ir.Model]
     """Made on first use, since a plan needs no model."""
     lowered: Lowered | None = None
+    kept_fp32: Mapping[str, str] = field(default_factory=dict)
+    """The nodes that a lower precision left out, each with its reason."""
     engines: Mapping[str | None, Path] = field(default_factory=dict)
     """By target; None stands for the backend's default."""
     reused: bool = False
     warnings: tuple[str, ...] = ()
-    """Of the builds of its engines."""
+    """From the builds of its engines."""
 
     @property
     def exact(self) -> ir.Model:
@@ -51,7 +74,6 @@ class Part:
 
     @property
     def runnable(self) -> ir.Model:
-        """What the bundle holds for ONNX Runtime."""
         return self.lowered.runnable if self.lowered else self.exact
 
     @functools.cached_property
@@ -73,106 +95,93 @@ class Part:
         model.graph.inputs.extend(model.graph.initializers[name] for name in sorted(scales))
         return model
 
-    def arithmetic(self, before: Mapping[str, Precision]) -> dict[str, Precision]:
-        job = self.study.job
-        lowered_to = job.options.precision if self.is_reduced else "fp32"
-        return arithmetic_of(self.group.nodes, job.source.graph, lowered_to, before)
+    @property
+    def is_lowered(self) -> bool:
+        return self.lowered is not None
 
     @property
-    def is_reduced(self) -> bool:
-        return self.lowered is not None and self.lowered.model is not self.exact
+    def precision(self) -> Precision:
+        return self.lowered.precision if self.lowered else "fp32"
 
     @property
-    def needs_engine(self) -> bool:
-        return self.group.accelerated and self.study.job.backends[self.group.executor].makes_engines
+    def core(self) -> Sequence[ir.Node]:
+        """Its nodes without the shape arithmetic that other partitions may repeat."""
+        repeatable = self.analysed.analysis.repeatable
+        return [node for node in self.group.nodes if node not in repeatable] or self.group.nodes
 
     @property
     def profiles(self) -> Profiles:
-        count = len(self.study.bounds)
+        count = len(self.analysed.bounds)
         return tuple({i.name: i.all_profiles[k] for i in self.inputs if i.all_profiles} for k in range(count))
 
 
-def chained_arithmetic(parts: Sequence[Part]) -> dict[str, Precision]:
-    found: dict[str, Precision] = {}
-    for part in parts:
-        found = part.arithmetic(found)
-    return found
-
-
-def make_parts(layout: Layout) -> list[Part]:
+def cut(job: Job, placement: Placement) -> list[PlannedPartition]:
     """Raises `MissingRangeError` where an engine needs a bound that nothing gives; a plan only notes that."""
-    study, parts = layout.study, _parts(layout)
-    for part in parts:
-        if part.needs_engine and (request := _request_for_bound(study, part.group)):
-            if study.job.compiles:
+    if job.options.require_full and placement.plan.refusals:
+        raise NotFullyCompiledError(_obstacles(placement.plan))
+    analysed, partitions = placement.analysed, []
+    for number, group in enumerate(placement.plan.groups):
+        needs_engine = group.accelerated and job.backends[group.executor].makes_engines
+        if needs_engine and (request := _request_for_bound(job, analysed, group)):
+            if job.compiles:
                 raise MissingRangeError(request)
-            study.job.journal.note(request)
-    return parts
+            job.log.note(request)
+        inputs = tuple(_input(analysed, value, value.name in group.shape_inputs) for value in group.inputs)
+        extracted = functools.cache(functools.partial(extract, group, analysed.analysis, "partition"))
+        partitions.append(PlannedPartition(f"p{number}", group, analysed, inputs, needs_engine, extracted))
+    return partitions
 
 
-def settled_parts(layout: Layout) -> list[Part]:
-    """Those whose shapes follow from the declared ranges alone, so that no run should change them."""
-    study = layout.study
-    if study.job.options.require_full and layout.plan.refusals:
-        return []
-    return [
-        part
-        for part in _parts(layout)
-        if part.needs_engine
-        and not _request_for_bound(study, part.group)
-        and all(
-            study.analysis.shape_class(value) in ("static", "input_dependent")
-            for value in (*part.group.inputs, *part.group.outputs)
-        )
+def _obstacles(plan: Plan) -> str:
+    by_cause: dict[tuple[str, str, str], list[str]] = {}
+    for node, refusal in plan.refusals.items():
+        by_cause.setdefault((node.op_type, refusal.reason, refusal.detail), []).append(uploaded_name(node))
+    lines = [
+        printable(f"{op} ({', '.join(names)}): {reason}: {detail}")
+        for (op, reason, detail), names in by_cause.items()
     ]
+    return f"require_full is set, and {len(plan.refusals)} of the nodes would fall back.\n" + "\n".join(lines)
 
 
-def _parts(layout: Layout) -> list[Part]:
-    study, parts = layout.study, []
-    for number, group in enumerate(layout.plan.groups):
-        inputs = tuple(_input(study, value, value.name in group.shape_inputs) for value in group.inputs)
-        extracted = functools.cache(functools.partial(extract, group, study.analysis, "partition"))
-        parts.append(Part(f"p{number}", group, study, inputs, extracted))
-    return parts
-
-
-def trial_profiles(study: Study, region: Region) -> Profiles | None:
+def trial_profiles(analysed: AnalysedGraph, region: Region) -> Profiles | None:
     """For a region that no parser has seen, so any input may set a shape. None where a bound is missing."""
     profiles = tuple(
-        {name_of(v): b.profile(v, with_values=True) for v in region.inputs} for b in study.bounds
+        {name_of(v): b.profile(v, with_values=True) for v in region.inputs} for b in analysed.bounds
     )
     complete = tuple({name: profile for name, profile in each.items() if profile} for each in profiles)
     return complete if complete == profiles else None
 
 
-def _input(study: Study, value: ir.Value, sets_shape: bool) -> PartitionInput:
-    profiles = [found for bounds in study.bounds if (found := bounds.profile(value, with_values=sets_shape))]
-    known = len(profiles) == len(study.bounds)
+def _input(analysed: AnalysedGraph, value: ir.Value, sets_shape: bool) -> PartitionInput:
+    profiles = [
+        found for bounds in analysed.bounds if (found := bounds.profile(value, with_values=sets_shape))
+    ]
+    known = len(profiles) == len(analysed.bounds)
     return PartitionInput(
-        **dict(study.analysis.describe(value)),
+        **dict(analysed.analysis.describe(value)),
         profile=profiles[0] if known else None,
         profiles=tuple(profiles) if known and len(profiles) > 1 else None,
         is_shape_tensor=sets_shape,
     )
 
 
-def _request_for_bound(study: Study, group: Group) -> str | None:
-    named = {name for given in study.job.space.ranges for name in given.values}
-    for value, bounds in ((value, bounds) for value in group.inputs for bounds in study.bounds):
+def _request_for_bound(job: Job, analysed: AnalysedGraph, group: Group) -> str | None:
+    named = {name for given in job.space.ranges for name in given.values}
+    for value, bounds in ((value, bounds) for value in group.inputs for bounds in analysed.bounds):
         # Contents that only the backend reads as a shape are not worth asking for: repair moves the reader.
-        optional = value.name in study.analysis.followed and value.name not in named
+        optional = value.name in analysed.analysis.followed and value.name not in named
         for root in bounds.missing(value, with_values=value.name in group.shape_inputs and not optional):
             if root.is_value:
                 count = sum(
                     other.tensor == root.tensor and other.is_value
-                    for other in study.analysis.symbols.roots.values()
+                    for other in analysed.analysis.symbols.roots.values()
                 )
                 field, ends = "values", {"min": [1] * count, "opt": [100] * count, "max": [1000] * count}
                 effect = "a shape" if root.tensor == value.name else f"the shape of '{value.name}'"
                 subject = f"The contents of '{root.tensor}' set {effect}, and have no range"
             else:
-                origin = next((other for other in study.analysis.dims if other.name == root.tensor), value)
-                dims = study.analysis.dims[origin] or ()
+                origin = next((other for other in analysed.analysis.dims if other.name == root.tensor), value)
+                dims = analysed.analysis.dims[origin] or ()
                 extents = [bounds.extent(dim) or (1, 100, 1000) for dim in dims]
                 field, ends = (
                     "shapes",

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from seamline.graph.edges import bodies, name_of, reads, with_nested
 from seamline.graph.origins import origins
+from seamline.pipeline.planning.partitions import PlannedPartition
 from seamline.pipeline.precision.slots import MOVES
 from seamline.schema.options import Precision
 
@@ -33,6 +34,13 @@ def arithmetic_of(
             elif value.dtype is None or value.dtype.is_floating_point():
                 formats.append(found.get(name_of(value), "fp32"))
         found |= dict.fromkeys(map(name_of, node.outputs), max(formats, key=_FINEST_FIRST.index))
+    return found
+
+
+def chained_arithmetic(partitions: Iterable[PlannedPartition], uploaded: ir.Graph) -> dict[str, Precision]:
+    found: dict[str, Precision] = {}
+    for partition in partitions:
+        found = arithmetic_of(partition.group.nodes, uploaded, partition.precision, found)
     return found
 
 

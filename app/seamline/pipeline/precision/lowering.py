@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
 from seamline.graph.edges import name_of
 from seamline.graph.simplify.flatten import flatten
+from seamline.pipeline.planning.partitions import Lowered
 from seamline.pipeline.precision.evidence import Case, Evidence, Feeds
 from seamline.pipeline.precision.formats import FORMATS, Format
 from seamline.pipeline.precision.observe import OpenSession, Seen, observe
@@ -34,27 +35,8 @@ Accept = Callable[[int, Feeds], float]
 """Given a case's index and the outputs for it: the worst error, as a multiple of the tolerance."""
 
 MAX_RUNS = 32
-_MAX_BUILDS = 16
 _QUANTISING = ("QuantizeLinear", "DequantizeLinear")
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-
-
-@dataclass(frozen=True)
-class Lowered:
-    """Each model has the inputs and outputs of the partition, or is the partition if nothing changed."""
-
-    model: ir.Model
-    """What the backend is given."""
-    runnable: ir.Model
-    """What ONNX Runtime can run on a CPU: `model` for FP16, and its FP32 twin for BF16."""
-    emulated: ir.Model
-    """FP32 arithmetic with half-precision rounding around each lowered node. Verify with this one."""
-    kept: Mapping[str, str] = field(default_factory=dict)
-    """The nodes that compute in FP32, each with its reason."""
-    reduced: frozenset[str] = frozenset()
-    """The nodes that compute in half precision, whether lowered here or uploaded so."""
-    unproven: tuple[str, ...] = ()
-    """The tensors lowered to FP16 that only the cases show to be in its range."""
 
 
 def lower(
@@ -63,28 +45,25 @@ def lower(
     evidence: Evidence,
     accept: Accept,
     open_session: OpenSession,
-    *,
-    builds: Callable[[ir.Model], bool] | None = None,
+    keep: Mapping[str, str],
     max_runs: int = MAX_RUNS,
-) -> Lowered:
-    """`model` is a sorted, standalone partition whose values have types.
+) -> tuple[Lowered | None, dict[str, str]]:
+    """The lowered partition, if any node can be, and the reason for each node that stays in FP32.
 
-    It is not changed. A backend may lack an operator in half precision. So if the result does not build
-    and the partition does, call again with `builds`, which tries one: the operators at fault stay in FP32.
+    `model` is a sorted, standalone partition whose values have types. It is not changed.
+    `keep` has the nodes that repairs have ruled out, with their reasons.
     """
-    uploaded = frozenset(name_of(node) for node in model.graph if _is_half_already(node))
-    if precision == "fp32":
-        return Lowered(model, model, model, reduced=uploaded)
     half = FORMATS[precision]
     base = flatten(model)
     floats = [name_of(node) for node in base.graph if computes_floats(node)]
-    if (reason := _why_untouched(model, uploaded)) or not floats:
-        return Lowered(model, model, model, dict.fromkeys(floats, reason), uploaded)
+    if (reason := _why_untouched(model)) or not floats:
+        return None, dict.fromkeys(floats, reason)
 
     cases = evidence.cases
-    judge = _Judge(cases, accept, open_session)
-    base = next((upgraded for upgraded in upgrades(base, half) if judge.same(upgraded, base)), base)
-    kept, allowed = _triage(base, half, evidence, _observations(base, cases, open_session))
+    test = _ToleranceTest(cases, accept, open_session)
+    base = next((upgraded for upgraded in upgrades(base, half) if test.same(upgraded, base)), base)
+    reasons = risks(base.graph, half, evidence, _observations(base, cases, open_session))
+    kept, allowed = _triage(base, half, {**reasons, **keep})
     writer = Writer(base, half)
 
     def chosen(without: Collection[str]) -> dict[str, Slots]:
@@ -94,30 +73,35 @@ def lower(
 
     def passes(without: Collection[str]) -> bool:
         nodes = chosen(without)
-        if not judge.passes(writer.write(nodes, emulate=True)):
+        if not test.passes(writer.write(nodes, emulate=True)):
             return False
-        return not half.runs_on_cpu or judge.passes(writer.write(nodes, emulate=False))
+        return not half.runs_on_cpu or test.passes(writer.write(nodes, emulate=False))
 
-    if builds is not None:
-        refused = _refused(
-            base, allowed, lambda without: builds(writer.write(chosen(without), emulate=False))
-        )
-        kept |= {name: f"The backend does not build {op} in {half.label}." for name, op in refused.items()}
-        allowed = {name: own for name, own in allowed.items() if name not in refused}
     raised: frozenset[str] = frozenset()
-    if cases and chosen(()) and not passes(()) and not (judge.allow_for_noise(base) and passes(())):
+    if cases and chosen(()) and not passes(()) and not (test.allow_for_noise(base) and passes(())):
         ranks = _ranks(base, allowed)
         raised = fewest_to_raise(ranks, lambda lowered: passes(ranks.keys() - lowered), max_runs)
         kept |= dict.fromkeys(raised, f"Raised to FP32 to meet the tolerance, which {half.label} missed.")
     nodes = chosen(raised)
     kept = {name: kept[name] for name in floats if name in kept}
     if not nodes:
-        return Lowered(model, model, model, kept)
+        return None, kept
     real = writer.write(nodes, emulate=False)
     emulated = writer.write(nodes, emulate=True)
     reduced = frozenset(floats).intersection(nodes)
     unproven = _unproven(base.graph, nodes, half, evidence) if half.has_narrow_range else ()
-    return Lowered(real, real if half.runs_on_cpu else model, emulated, kept, reduced, unproven)
+    repeat = functools.partial(lower_unchecked, precision=precision, keep=kept)
+    return Lowered(
+        precision, real, real if half.runs_on_cpu else model, emulated, reduced, unproven, repeat
+    ), kept
+
+
+def lower_unchecked(model: ir.Model, precision: Precision, keep: Mapping[str, str]) -> ir.Model:
+    """Every node that the format allows, but for `keep`: to learn what builds, never to ship."""
+    half, base = FORMATS[precision], flatten(model)
+    base = next(upgrades(base, half), base)
+    nodes = running_in_half(base.graph, _triage(base, half, keep)[1])
+    return Writer(base, half).write(nodes, emulate=False) if nodes else model
 
 
 def _unproven(
@@ -132,15 +116,13 @@ def _unproven(
     return tuple(dict.fromkeys(name_of(v) for v in values if v is not None and not evidence.proves(v, half)))
 
 
-def _is_half_already(node: ir.Node) -> bool:
-    return node.op_type != "Cast" and any(value.dtype in _HALVES for value in node.outputs)
-
-
-def _why_untouched(model: ir.Model, in_half: frozenset[str]) -> str:
+def _why_untouched(model: ir.Model) -> str:
     """Whoever made such a model has chosen a type for each node."""
     if any(node.op_type in _QUANTISING for node in model.graph.all_nodes()):
         return "The partition is quantised, and is compiled as it is."
-    if in_half:
+    if any(
+        node.op_type != "Cast" and value.dtype in _HALVES for node in model.graph for value in node.outputs
+    ):
         return "The model is in half precision already, and has this node in FP32."
     return "" if "" in model.opset_imports else "The partition has none of ONNX's own operators."
 
@@ -155,11 +137,10 @@ def _observations(
 
 
 def _triage(
-    model: ir.Model, half: Format, evidence: Evidence, seen: Mapping[str, Seen] | None
+    model: ir.Model, half: Format, reasons: Mapping[str, str]
 ) -> tuple[dict[str, str], dict[str, Slots]]:
     """The nodes that must stay in FP32, and the rest."""
     opset = model.opset_imports[""]
-    reasons = risks(model.graph, half, evidence, seen)
     kept, allowed = {}, {}
     for node in filter(computes_floats, model.graph):
         name = name_of(node)
@@ -171,20 +152,6 @@ def _triage(
         else:
             allowed[name] = verdict
     return kept, allowed
-
-
-def _refused(
-    model: ir.Model, allowed: Collection[str], builds_without: Callable[[Collection[str]], bool]
-) -> dict[str, str]:
-    """The nodes, with their operators, that keep the rest from building. Each operator is tried whole."""
-    operators = {name_of(node): node.op_type for node in model.graph if node.name in allowed}
-
-    def builds(lowered: Collection[str]) -> bool:
-        return builds_without({name for name, op_type in operators.items() if op_type not in lowered})
-
-    ranks = {op_type: int(op_type in PRODUCTS) for op_type in operators.values()}
-    refused = frozenset() if builds(ranks) else fewest_to_raise(ranks, builds, _MAX_BUILDS)
-    return {name: op_type for name, op_type in operators.items() if op_type in refused}
 
 
 def _ranks(model: ir.Model, allowed: Mapping[str, Slots]) -> dict[str, int]:
@@ -203,7 +170,7 @@ def _ranks(model: ir.Model, allowed: Mapping[str, Slots]) -> dict[str, int]:
     return ranks
 
 
-class _Judge:
+class _ToleranceTest:
     def __init__(self, cases: Sequence[Case], accept: Accept, open_session: OpenSession) -> None:
         self._cases = cases
         self._accept = accept

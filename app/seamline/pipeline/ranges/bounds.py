@@ -33,7 +33,7 @@ class Tightness(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Evidence:
+class BoundsBasis:
     samples: Sequence[Sample]
     headroom: float
     corners_ran: bool
@@ -47,12 +47,12 @@ class Bounds:
     """For one profile."""
 
     def __init__(
-        self, analysis: Analysis, inputs: Mapping[str, Span], given: Ranges, evidence: Evidence
+        self, analysis: Analysis, inputs: Mapping[str, Span], given: Ranges, basis: BoundsBasis
     ) -> None:
         self._analysis = analysis
         self._symbols = symbols = analysis.symbols
         self._given = given
-        self._evidence = evidence
+        self._basis = basis
         self._extents: dict[Dim, tuple[int, int, int] | None] = {}
         self._unproven: set[Dim] = set()
         roots = symbols.roots.items()
@@ -186,29 +186,25 @@ class Bounds:
         )
 
     def _infer(self, symbol: sympy.Symbol, root: Root) -> Span | None:
-        evidence = self._evidence
+        basis = self._basis
         if root.kind == "input_value":
             given = [
-                int(s.arrays[root.tensor].flat[root.index])
-                for s in evidence.samples
-                if root.tensor in s.arrays
+                int(s.arrays[root.tensor].flat[root.index]) for s in basis.samples if root.tensor in s.arrays
             ]
             return _observed(given, 1)
         seen = [run[symbol] for run in self._runs if symbol in run]
         limit = None if root.limit is None else self.extent(root.limit)
-        if limit is not None and not (
-            evidence.tightness == Tightness.AS_OBSERVED and evidence.samples and seen
-        ):
+        if limit is not None and not (basis.tightness == Tightness.AS_OBSERVED and basis.samples and seen):
             high = min(max(limit[2], 0), MAX_EXTENT)
-            low = min(high, int(evidence.tightness > Tightness.PROVEN))
-            usual = statistics.median_high(seen) if seen and evidence.samples else (limit[1] + 1) // 2
+            low = min(high, int(basis.tightness > Tightness.PROVEN))
+            usual = statistics.median_high(seen) if seen and basis.samples else (limit[1] + 1) // 2
             return Span(low, min(max(usual, 1), high), high, "derived")
         if root.estimate is not None and (extent := self.extent(root.estimate)):
             return Span(max(extent[0], 0), max(extent[1], 0), max(extent[2], 0), "observed")
         if not root.is_data:
-            return _observed(seen, 1 if evidence.corners_ran else evidence.headroom)
+            return _observed(seen, 1 if basis.corners_ran else basis.headroom)
         # What made-up data gives says nothing about real data.
-        return _observed(seen, evidence.headroom) if evidence.samples else None
+        return _observed(seen, basis.headroom) if basis.samples else None
 
 
 def _observed(seen: Sequence[int], headroom: float) -> Span | None:

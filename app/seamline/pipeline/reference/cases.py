@@ -24,8 +24,8 @@ from seamline.errors import (
 from seamline.graph.analysis import Analysis
 from seamline.graph.edges import name_of
 from seamline.graph.samples import Sample
-from seamline.pipeline.cpu.parallelism import Lanes, cost_of
-from seamline.pipeline.cpu.sessions import AllocationError, Session, Tensors
+from seamline.pipeline.cpu.parallelism import Parallelism, cost_of
+from seamline.pipeline.cpu.sessions import AllocationError, CpuSession, Tensors
 from seamline.pipeline.job import Job
 from seamline.pipeline.ranges.bounds import Bounds
 from seamline.pipeline.ranges.inputs import bind
@@ -53,7 +53,6 @@ class Run:
 
 @dataclass(frozen=True)
 class Outcome:
-    impossible: str | None = None
     runs: Sequence[Run] = ()
     skipped: Sequence[Case] = ()
     gaps: Sequence[Gap] = ()
@@ -86,17 +85,17 @@ class Cases:
         self._sampled = [self._sizes_of(sample) for sample in job.samples]
         self._gaps: list[Gap] = []
 
-    @property
-    def likely_feeds(self) -> list[Tensors]:
-        return [*(sample.arrays for sample in self._job.samples), *(first.feeds for _, first in self._points)]
-
-    def run(self, session: Session, lanes: Lanes) -> Outcome:
+    def run(self, session: CpuSession, parallelism: Parallelism) -> Outcome:
         """Raises `InputError` for a sample or a range that the model cannot run, and `MemoryLimitError`."""
         tasks: list[Callable[[], Run | _Trial]] = [
             *(functools.partial(self._run_sample, session, sample) for sample in self._job.samples),
             *(functools.partial(self._try, session, point, first) for point, first in self._points),
         ]
-        found = lanes.run(tasks, list(map(cost_of, self.likely_feeds)))
+        feeds = [
+            *(sample.arrays for sample in self._job.samples),
+            *(first.feeds for _, first in self._points),
+        ]
+        found = parallelism.run(tasks, list(map(cost_of, feeds)))
         trials = [each for each in found if isinstance(each, _Trial)]
         ran = [
             *zip(self._sampled, (each for each in found if isinstance(each, Run)), strict=True),
@@ -144,7 +143,7 @@ class Cases:
                 sizes[key_of(root)] = int(arrays[root.tensor].flat[root.index])
         return sizes
 
-    def _run_sample(self, session: Session, sample: Sample) -> Run:
+    def _run_sample(self, session: CpuSession, sample: Sample) -> Run:
         try:
             return self._run(session, _case(sample.name, "sample", sample.arrays), sample.arrays)
         except AllocationError as error:
@@ -156,12 +155,12 @@ class Cases:
                 f"The model rejects the sample '{sample.name}': {plain(error)}"
             ) from None
 
-    def _run(self, session: Session, case: Case, feeds: Tensors) -> Run:
+    def _run(self, session: CpuSession, case: Case, feeds: Tensors) -> Run:
         results = session.run(feeds)
         outputs = {name: results[name] for name in map(name_of, self._job.source.graph.outputs)}
         return Run(case, feeds, outputs, case.origin == "generated" and case.name == "opt", results)
 
-    def _try(self, session: Session, point: Point, first: Attempt) -> _Trial:
+    def _try(self, session: CpuSession, point: Point, first: Attempt) -> _Trial:
         trial = _Trial(point, point.choices[0])
         for number, sizes in enumerate(point.choices):
             if sizes in point.choices[:number] or (number and self._is_corner(point.profile, sizes)):
@@ -190,7 +189,7 @@ class Cases:
     def _is_corner(space: Space, sizes: Sizes) -> bool:
         return any(sizes == point.choices[0] for point in space.corners())
 
-    def _refuse(self, session: Session, trial: _Trial, trials: Sequence[_Trial]) -> None:
+    def _refuse(self, session: CpuSession, trial: _Trial, trials: Sequence[_Trial]) -> None:
         """Raises where the sizes are what the model rejects, whatever the inputs hold."""
         point, others = trial.point, [each for each in trials if each.run and not each.is_uniform]
         # A position table that ends too soon still takes a text of nothing but padding.

@@ -15,7 +15,7 @@ from seamline.graph.edges import name_of
 from seamline.graph.shapes.contents import MAX_ELEMENTS
 from seamline.graph.shapes.observations import Observation
 from seamline.graph.types import is_tensor
-from seamline.pipeline.cpu.sessions import SHAPE_OF, Sessions, Tensors
+from seamline.pipeline.cpu.sessions import SHAPE_OF, CpuSessions, Tensors
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def to_observe(analysis: Analysis) -> Watch:
     )
 
 
-def observe(analysis: Analysis, cases: Sequence[Tensors], sessions: Sessions) -> list[Observation]:
+def observe(analysis: Analysis, cases: Sequence[Tensors], sessions: CpuSessions) -> list[Observation]:
     """A case that does not run is left out here; verification reports it."""
     watch, observations = to_observe(analysis), []
     with contextlib.suppress(ExecutionError):

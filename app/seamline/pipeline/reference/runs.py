@@ -7,79 +7,57 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from seamline.errors import ExecutionError, InputError, MemoryLimitError
+from seamline.errors import ExecutionError
 from seamline.graph.analysis import Analysis
 from seamline.graph.edges import name_of
 from seamline.pipeline.comparison.difference import nudged
-from seamline.pipeline.cpu.sessions import Session, Tensors
+from seamline.pipeline.cpu.sessions import CpuSession, Tensors
 from seamline.pipeline.job import Job
 from seamline.pipeline.ranges.bounds import Bounds
 from seamline.pipeline.reference.cases import Cases, Outcome, Run, plain
-from seamline.pipeline.reference.coverage import Gap
 from seamline.pipeline.reference.observe import Watch
-from seamline.schema.report import Case
 
 
 class Reference:
-    """Runs without ONNX Runtime's optimisations, so that each node does what the model says.
-
-    Nothing runs until a result is asked for, and then all of `watch` is recorded in the same pass.
-    """
+    """Runs without ONNX Runtime's optimisations, so that each node does what the model says."""
 
     def __init__(self, job: Job, analysis: Analysis, bounds: Sequence[Bounds], watch: Watch) -> None:
-        self._job = job
-        self._cases = Cases(job, analysis, bounds)
+        """Runs every case, and records `watch` in the same pass. Raises for inputs that cannot work."""
         self._made = {value.name for node in job.source.graph for value in node.outputs}
         self._outputs = [name_of(value) for value in job.source.graph.outputs]
         self.watch = watch.among(self._made)
-        self._lanes = job.lanes(analysis, bounds)
-        self._lock, self._adding = threading.Lock(), threading.Lock()
-        self._session: Session | None = None
-        self._found: Outcome | None = None
-        self._error: InputError | MemoryLimitError | None = None
+        self.parallelism = parallelism = job.parallelism(analysis, bounds)
+        self._open = functools.partial(job.sessions.open, job.source, parallelism=parallelism)
+        self._adding = threading.Lock()
         self._nudged: dict[Run, Tensors | None] = {}
         self._fused: dict[Run, Tensors | None] = {}
-
-    @property
-    def has_run(self) -> bool:
-        return self._found is not None
-
-    @property
-    def likely_feeds(self) -> list[Tensors]:
-        """Known before anything runs: the very `feeds` of the runs, if the model accepts them."""
-        return self._cases.likely_feeds
-
-    @property
-    def runs(self) -> Sequence[Run]:
-        return self._outcome.runs
+        self.impossible: str | None = None
+        """Why the model cannot be run at all."""
+        found = Outcome()
+        try:
+            self._session = self._open(also=self.watch.tensors, shapes_of=self.watch.shapes)
+        except ExecutionError as error:
+            self.impossible = f"ONNX Runtime cannot load the uploaded model: {plain(error)}"
+        else:
+            found = Cases(job, analysis, bounds).run(self._session, parallelism)
+        self.runs, self.skipped, self.gaps, self.corners_ran = (
+            found.runs,
+            found.skipped,
+            found.gaps,
+            found.ends_ran,
+        )
 
     @property
     def usual(self) -> Run:
+        """The run at the opt shapes, or else the first sample's."""
         return next((run for run in self.runs if run.is_usual), self.runs[0])
-
-    @property
-    def skipped(self) -> Sequence[Case]:
-        return self._outcome.skipped
-
-    @property
-    def gaps(self) -> Sequence[Gap]:
-        return self._outcome.gaps
-
-    @property
-    def impossible(self) -> str | None:
-        """Why the model cannot be run at all."""
-        return self._outcome.impossible
-
-    @property
-    def corners_ran(self) -> bool:
-        return self._outcome.ends_ran
 
     def tensors(self, names: Sequence[str]) -> list[dict[str, Any]]:
         """For each run, the inputs, the outputs, and those of `names` that the uploaded model has."""
         with self._adding:
             known = {*self.runs[0].inner, *self._outputs} if self.runs else self._made
             if new := [name for name in dict.fromkeys(names) if name in self._made and name not in known]:
-                session = self._job.sessions.open(self._job.source, also=new, lanes=self._lanes)
+                session = self._open(also=new)
                 for run in self.runs:
                     run.inner.update(session.run(run.feeds))
             return [{**run.feeds, **run.inner, **run.outputs} for run in self.runs]
@@ -106,34 +84,12 @@ class Reference:
                 yield outputs
 
     @functools.cached_property
-    def _optimised(self) -> Session:
-        return self._job.sessions.open(self._job.source, optimised=True, lanes=self._lanes)
-
-    @property
-    def _outcome(self) -> Outcome:
-        with self._lock:
-            if self._error is not None:
-                raise self._error
-            if self._found is None:
-                try:
-                    self._found = self._run_all()
-                except (InputError, MemoryLimitError) as error:
-                    self._error = error
-                    raise
-            return self._found
-
-    def _run_all(self) -> Outcome:
-        try:
-            self._session = self._job.sessions.open(
-                self._job.source, also=self.watch.tensors, shapes_of=self.watch.shapes, lanes=self._lanes
-            )
-        except ExecutionError as error:
-            return Outcome(impossible=f"ONNX Runtime cannot load the uploaded model: {plain(error)}")
-        return self._cases.run(self._session, self._lanes)
+    def _optimised(self) -> CpuSession:
+        return self._open(optimised=True)
 
 
-def _attempt(session: Session | None, feeds: Tensors) -> Tensors | None:
+def _attempt(session: CpuSession, feeds: Tensors) -> Tensors | None:
     try:
-        return session.run(feeds) if session else None
+        return session.run(feeds)
     except ExecutionError:
         return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
 
 import onnx_ir as ir
 from pydantic import Field
@@ -11,53 +10,74 @@ from pydantic import Field
 from seamline.graph.analysis import uploaded_name
 from seamline.graph.edges import name_of, reads
 from seamline.partition.selector import Refusal
+from seamline.pipeline.candidate import EngineFault
 from seamline.pipeline.planning.placement import rules_for
 from seamline.pipeline.ranges.bounds import Tightness
 from seamline.pipeline.repair.locate import Cause, mentions
 from seamline.pipeline.repair.trials import Trials, piece
 from seamline.report.wording import count
 from seamline.schema.base import Frozen
-from seamline.schema.build import BuildResult
+from seamline.schema.report import RepairAction
 
 _SIBLINGS_TRIED = 32
 
 
 class Remedy(Frozen):
-    action: Literal["rewrite", "narrow", "cut", "fallback"]
+    action: RepairAction
     detail: str
     rule: str | None = Field(None, description="For the whole partition, where the fault is likely to recur.")
     tightness: Tightness = Tightness.PROVEN
     apart: frozenset[tuple[str, str]] = frozenset()
     bans: dict[str, Refusal] = {}
+    keep_fp32: dict[str, str] = Field({}, description="By node, the reason.")
+    is_for_lack_of_budget: bool = False
 
 
-def choose(cause: Cause, core: Sequence[ir.Node], trials: Trials) -> Remedy:
-    if not cause.is_size and (remedy := _rewrite(cause, trials) or _narrow(cause, trials)):
-        return remedy
-    return _cut(cause) if len(cause.nodes) > 1 else _fall_back(cause.nodes[0], core, trials)
+def choose(cause: Cause, trials: Trials) -> Remedy:
+    for attempt in () if cause.is_size else (_raise_precision, _rewrite, _narrow):
+        if remedy := attempt(cause, trials):
+            return remedy
+    return _cut(cause) if len(cause.nodes) > 1 else _fall_back(trials.fault, _with_siblings(cause, trials))
 
 
-def reason_for(result: BuildResult) -> str:
-    return "wrong_results" if result.fault == "wrong_results" else "build_failed"
+def give_up(fault: EngineFault, nodes: Sequence[ir.Node], *, is_spent: bool = False) -> Remedy:
+    """When the search cannot go on: FP32 if the suspects are lowered, and else ONNX Runtime."""
+    if fault.partition.is_lowered:
+        remedy = _keep_fp32(fault, fault.partition.group.nodes)
+    elif is_spent:
+        remedy = _ban(
+            nodes, Refusal("repair_budget", f"The repair budget was spent. {fault.result.error[:1000]}")
+        )
+    else:
+        remedy = _fall_back(fault, nodes)
+    return remedy.model_copy(update={"is_for_lack_of_budget": is_spent})
 
 
-def give_up(nodes: Sequence[ir.Node], reason: str, detail: str) -> Remedy:
-    bans = dict.fromkeys(map(name_of, nodes), Refusal(reason, detail))
+def _raise_precision(cause: Cause, trials: Trials) -> Remedy | None:
+    partition = trials.fault.partition
+    if partition.is_lowered and trials.passes(partition.analysed, cause.nodes, lowered=False):
+        return _keep_fp32(trials.fault, _with_siblings(cause, trials))
+    return None
+
+
+def _keep_fp32(fault: EngineFault, nodes: Sequence[ir.Node]) -> Remedy:
+    failure = "gives wrong results for" if fault.result.fault == "wrong_results" else "does not build"
+    reason = f"The backend {failure} it in {fault.partition.precision.upper()}."
     return Remedy(
-        action="fallback",
-        detail=f"Moved {count(len(nodes), 'node')} to ONNX Runtime.",
-        bans=bans,
+        action="raise_precision",
+        detail=f"Kept {count(len(nodes), 'node')} in FP32.",
+        keep_fp32=dict.fromkeys(map(name_of, nodes), reason),
     )
 
 
 def _rewrite(cause: Cause, trials: Trials) -> Remedy | None:
-    study = trials.failure.part.study
+    analysed = trials.fault.partition.analysed
     names = set(map(name_of, cause.nodes))
-    error, rules = trials.failure.result.error, rules_for(study.job, "failed")
+    error, rules = trials.fault.result.error, rules_for(trials.job, "failed")
     for rule in sorted(rules, key=lambda rule: not any(mentions(error, op) for op in rule.ops or ())):
-        rewritten, applied = study.rewritten([rule], names)
+        rewritten, applied = analysed.rewritten(trials.job, [rule], names)
         kept = names.union(*(each.added for each in applied))
-        if applied and trials.builds(
+        if applied and trials.passes(
             rewritten, [node for node in rewritten.model.graph if node.name in kept]
         ):
             return Remedy(
@@ -70,9 +90,9 @@ def _rewrite(cause: Cause, trials: Trials) -> Remedy | None:
 
 def _narrow(cause: Cause, trials: Trials) -> Remedy | None:
     """A count that may be 0, or as large as its input, can be more than the builder copes with."""
-    study = trials.failure.part.study
-    symbols, dims = study.analysis.symbols, study.analysis.dims
-    inputs = piece(study, cause.nodes).inputs
+    analysed = trials.fault.partition.analysed
+    symbols, dims = analysed.analysis.symbols, analysed.analysis.dims
+    inputs = piece(analysed, cause.nodes).inputs
     roots = {root for value in inputs for dim in dims.get(value) or () for root in symbols.roots_of(dim)}
     if all(symbols.roots[root].limit is None for root in roots):
         return None
@@ -81,7 +101,9 @@ def _narrow(cause: Cause, trials: Trials) -> Remedy | None:
         Tightness.AS_OBSERVED: "Bounded data-dependent counts by what the samples gave, with headroom",
     }
     for tightness, detail in details.items():
-        if tightness > study.evidence.tightness and trials.builds(study.tightened(tightness), cause.nodes):
+        if tightness > analysed.basis.tightness and trials.passes(
+            analysed.tightened(trials.job, tightness), cause.nodes
+        ):
             return Remedy(
                 action="narrow",
                 detail=f"{detail}. The runtime gives other calls to ONNX Runtime.",
@@ -103,11 +125,20 @@ def _cut(cause: Cause) -> Remedy:
     )
 
 
-def _fall_back(culprit: ir.Node, core: Sequence[ir.Node], trials: Trials) -> Remedy:
-    """Trying its like now is cheaper than finding each of them by another search."""
-    result = trials.failure.result
-    siblings = [node for node in core if node.op_type == culprit.op_type and node is not culprit]
-    if result.fault in ("timeout", "memory"):
-        siblings = []
-    failing = [culprit, *(node for node in siblings[:_SIBLINGS_TRIED] if trials.reproduces([node]))]
-    return give_up(failing, reason_for(result), result.error[:1000])
+def _fall_back(fault: EngineFault, nodes: Sequence[ir.Node]) -> Remedy:
+    reason = "wrong_results" if fault.result.fault == "wrong_results" else "build_failed"
+    return _ban(nodes, Refusal(reason, fault.result.error[:1000]))
+
+
+def _ban(nodes: Sequence[ir.Node], refusal: Refusal) -> Remedy:
+    detail = f"Moved {count(len(nodes), 'node')} to ONNX Runtime."
+    return Remedy(action="fallback", detail=detail, bans=dict.fromkeys(map(name_of, nodes), refusal))
+
+
+def _with_siblings(cause: Cause, trials: Trials) -> Sequence[ir.Node]:
+    """Trying other nodes of a lone culprit's operator now is cheaper than finding each by another search."""
+    culprit = cause.nodes[0]
+    if len(cause.nodes) > 1 or trials.fault.result.fault in ("timeout", "memory"):
+        return cause.nodes
+    siblings = [n for n in trials.fault.partition.core if n.op_type == culprit.op_type and n is not culprit]
+    return [culprit, *(node for node in siblings[:_SIBLINGS_TRIED] if trials.reproduces([node]))]

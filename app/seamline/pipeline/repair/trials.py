@@ -11,8 +11,10 @@ import onnx_ir as ir
 
 from seamline.graph.edges import reads
 from seamline.graph.extract import Region, extract, region_of
-from seamline.pipeline.build.engines import Failure, Forge
-from seamline.pipeline.planning.analysed import Study
+from seamline.pipeline.build.engines import EngineBuilder
+from seamline.pipeline.candidate import EngineFault
+from seamline.pipeline.job import Job
+from seamline.pipeline.planning.analysed import AnalysedGraph
 from seamline.pipeline.planning.partitions import trial_profiles
 from seamline.schema.build import BuildResult
 from seamline.schema.options import RepairBudget
@@ -27,39 +29,40 @@ class BudgetSpentError(Exception):
 class Budget:
     """Counts from the first failure."""
 
-    def __init__(self, limits: RepairBudget, forge: Forge) -> None:
-        self._forge = forge
-        self._last_build = forge.builds + limits.builds
+    def __init__(self, limits: RepairBudget, builder: EngineBuilder) -> None:
+        self._builder = builder
+        self._last_build = builder.builds + limits.builds
         self._deadline = time.monotonic() + limits.seconds
 
     def check(self) -> None:
-        if self._forge.builds >= self._last_build or time.monotonic() >= self._deadline:
+        if self._builder.builds >= self._last_build or time.monotonic() >= self._deadline:
             raise BudgetSpentError
 
 
 class Trials:
-    def __init__(self, failure: Failure, forge: Forge, budget: Budget) -> None:
-        self.failure = failure
-        self._forge = forge
+    def __init__(self, job: Job, fault: EngineFault, budget: Budget) -> None:
+        self.job, self.fault = job, fault
         self._budget = budget
 
-    def build(self, study: Study, nodes: Sequence[ir.Node]) -> BuildResult | None:
-        """None where these nodes cannot be tried alone, for want of a bound."""
-        region = piece(study, nodes)
-        profiles = trial_profiles(study, region)
+    def check(
+        self, analysed: AnalysedGraph, nodes: Sequence[ir.Node], *, lowered: bool = True
+    ) -> BuildResult | None:
+        """Repeat the failed check on these nodes. None where a missing bound keeps them from being tried."""
+        region = piece(analysed, nodes)
+        profiles = trial_profiles(analysed, region)
         if profiles is None or not region.outputs:
             return None
         self._budget.check()
-        model = extract(region, study.analysis, "partition")
-        return self._forge.trial(self.failure.part.group.executor, model, profiles, self.failure.target)
+        exact, lowering = extract(region, analysed.analysis, "partition"), self.fault.partition.lowered
+        return self.fault.retry(exact, lowering.repeat(exact) if lowering and lowered else exact, profiles)
 
-    def builds(self, study: Study, nodes: Sequence[ir.Node]) -> bool:
-        result = self.build(study, nodes)
+    def passes(self, analysed: AnalysedGraph, nodes: Sequence[ir.Node], *, lowered: bool = True) -> bool:
+        result = self.check(analysed, nodes, lowered=lowered)
         return result is not None and result.fault is None
 
     def reproduces(self, nodes: Sequence[ir.Node]) -> bool:
         """Cutting can cause faults of its own, so only the same fault counts."""
-        result, original = self.build(self.failure.part.study, nodes), self.failure.result
+        result, original = self.check(self.fault.partition.analysed, nodes), self.fault.result
         if result is None or result.fault != original.fault:
             return False
         if result.fault != "error":
@@ -67,13 +70,13 @@ class Trials:
         return difflib.SequenceMatcher(None, _gist(result.error), _gist(original.error)).ratio() >= _ALIKE
 
 
-def piece(study: Study, nodes: Sequence[ir.Node]) -> Region:
+def piece(analysed: AnalysedGraph, nodes: Sequence[ir.Node]) -> Region:
     """These nodes and the repeatable ones that feed them, giving all that others read."""
     chosen, stack = set(nodes), list(nodes)
     while stack:
         for value in reads(stack.pop()):
             producer = value.producer()
-            if producer is not None and producer in study.analysis.repeatable and producer not in chosen:
+            if producer is not None and producer in analysed.analysis.repeatable and producer not in chosen:
                 chosen.add(producer)
                 stack.append(producer)
     outputs = [
@@ -82,7 +85,7 @@ def piece(study: Study, nodes: Sequence[ir.Node]) -> Region:
         for value in node.outputs
         if value.is_graph_output() or any(user not in chosen for user in value.consumers())
     ]
-    return region_of([node for node in study.model.graph if node in chosen], outputs)
+    return region_of([node for node in analysed.model.graph if node in chosen], outputs)
 
 
 def _gist(error: str) -> list[str]:

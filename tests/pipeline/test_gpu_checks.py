@@ -6,8 +6,9 @@ import pytest
 from seamline.errors import ExecutionError
 from seamline.nvidia.device import find_device
 from seamline.nvidia.library import load_library
+from seamline.pipeline.build.engines import EngineBuilder
 from seamline.pipeline.build.timing_cache import TimingBuilder
-from seamline.pipeline.checks import gpu_process as measure
+from seamline.pipeline.checks import gpu_process
 from seamline.pipeline.checks.gpu_process import GpuProcess
 from seamline.runtime.program import Program, has_engine
 from seamline.schema.build import BuildRequest, BuildResult
@@ -37,6 +38,7 @@ class Machine:
         for number, part in enumerate(filter(has_engine, program.partitions)):
             model = onnx.load(program.files[part.onnx])
             model.graph.name = "whole" if len(program.partitions) > 1 else "alone"
+            self.engine = program.files[part.engine]
             self.fault(model.graph)
             onnx.save(model, self._folder / f"{number}.onnx")
             self._gpu.register(program.files[part.engine], self._folder / f"{number}.onnx", part)
@@ -51,9 +53,9 @@ class Machine:
 @pytest.fixture
 def machine(pipeline, monkeypatch, tmp_path):
     machine = Machine(rigs.simulated(monkeypatch).gpu, tmp_path)
-    monkeypatch.setattr(measure, "Child", lambda *_: machine)
-    monkeypatch.setattr(measure, "_TIMING_SECONDS", 0)
-    monkeypatch.setattr("seamline.pipeline.proof.forge.find_device", lambda: DEVICE)
+    monkeypatch.setattr(gpu_process, "Child", lambda *_: machine)
+    monkeypatch.setattr(gpu_process, "_TIMING_SECONDS", 0)
+    monkeypatch.setattr("seamline.pipeline.job.find_device", lambda: DEVICE)
     return machine
 
 
@@ -77,6 +79,13 @@ def test_engines_are_executed_and_timed(pipeline, machine):
         "CPUExecutionProvider",
     )
     assert report.measurement.latency.device_memory_bytes > 0
+
+
+def test_no_bundle_is_written_while_engines_are_timed(pipeline, machine, tmp_path):
+    drafts = []
+    machine.speedup = lambda _: drafts.append(list(tmp_path.rglob("bundle.zip"))) or 3.0
+    assert (pipeline(chain(), **KEEP).output / "bundle.zip").exists()
+    assert drafts == [[], []]
 
 
 def test_the_node_that_an_engine_gets_wrong_is_found_and_moved(pipeline, machine):
@@ -145,7 +154,7 @@ def test_a_warning_on_the_gpu_reaches_the_report(pipeline, machine):
 
 def test_a_gpu_without_the_engines_format_does_not_condemn_them(pipeline, machine, monkeypatch):
     ampere = DEVICE.model_copy(update={"capability": "sm86"})
-    monkeypatch.setattr("seamline.pipeline.proof.forge.find_device", lambda: ampere)
+    monkeypatch.setattr("seamline.pipeline.job.find_device", lambda: ampere)
     report = pipeline(quantised("float8_e4m3fn"), min_partition_size=1).report
     assert (report.summary.engines, report.fallbacks, report.verification.engines_executed) == (1, (), False)
     assert any("built for sm89, sm120, sm121, and this machine has" in note for note in report.notes)
@@ -187,22 +196,27 @@ def test_random_numbers_are_compared_only_where_the_inputs_silence_them(pipeline
     }
 
 
-def test_half_precision_that_is_wrong_on_the_gpu_stays_in_fp32(pipeline, machine, monkeypatch):
-    executed = []
+def test_a_node_that_is_wrong_on_the_gpu_only_in_half_precision_stays_in_fp32(pipeline, machine, monkeypatch):
+    in_half, original = set(), EngineBuilder._request
 
-    def second_engine_is_wrong(graph):
-        executed.append(any(node.op_type == "Sin" for node in graph.node))
-        if sum(executed) == 2 and executed[-1]:
-            sin_as_cos(graph)
+    def request(builder, backend, path, *rest):
+        made = original(builder, backend, path, *rest)
+        graph = onnx.shape_inference.infer_shapes(onnx.load(path, load_external_data=False)).graph
+        halves = {each.name for each in graph.value_info if each.type.tensor_type.elem_type == 10}
+        if any(node.op_type == "Sin" and node.output[0] in halves for node in graph.node):
+            in_half.add(made.engine)
+        return made
 
-    machine.fault = second_engine_is_wrong
-    report = pipeline(chain(), precision="fp16", **KEEP).report
+    monkeypatch.setattr(EngineBuilder, "_request", request)
+    machine.fault = lambda graph: machine.engine in in_half and sin_as_cos(graph)
+    report = pipeline(chain(), precision="fp16", samples=[{"x": noise(2, 8) / 4}], **KEEP).report
+    (repair,) = report.repairs
+    assert (repair.fault, repair.action, repair.nodes) == ("wrong_results", "raise_precision", ("sin",))
     assert (report.precision.achieved, report.fallbacks, report.verification.outcome) == (
-        "fp32",
+        "mixed",
         (),
         "passed",
     )
-    assert any("stays in FP32" in note and "fails on the GPU" in note for note in report.notes)
 
 
 def test_half_precision_that_is_wrong_only_as_a_whole_gives_way_to_fp32(pipeline, machine):

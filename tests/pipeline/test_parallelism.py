@@ -5,8 +5,8 @@ import onnx_ir as ir
 import pytest
 
 from seamline.graph.analysis import analyse
-from seamline.pipeline.cpu.parallelism import Lanes
-from seamline.pipeline.ranges.bounds import Bounds, Evidence
+from seamline.pipeline.cpu.parallelism import Parallelism
+from seamline.pipeline.ranges.bounds import Bounds, BoundsBasis
 from seamline.pipeline.ranges.inputs import Span
 from seamline.schema.ranges import Ranges
 from tests.pipeline.harness import parse
@@ -14,17 +14,17 @@ from tests.pipeline.harness import parse
 
 def suited(rows, weight_bytes):
     analysis = analyse(ir.from_proto(parse("m (float[N,1024] x) => (float[N,1024] y) { y = Relu(x) }")))
-    bounds = Bounds(analysis, {"N": Span(1, 1, rows, "declared")}, Ranges(), Evidence((), 2, False))
-    return Lanes.suited_to(analysis, [bounds], weight_bytes)
+    bounds = Bounds(analysis, {"N": Span(1, 1, rows, "declared")}, Ranges(), BoundsBasis((), 2, False))
+    return Parallelism.suited_to(analysis, [bounds], weight_bytes)
 
 
 @pytest.mark.parametrize(
     ("cores", "rows", "weight_bytes", "expected"),
     [
-        (8, 8, 0, Lanes(2, 4)),
-        (1, 8, 0, Lanes(1, 0)),
-        (8, 2**14, 2**26, Lanes(1, 0, is_frugal=True)),
-        (8, 2**14, 2**28, Lanes(2, 4)),
+        (8, 8, 0, Parallelism(2, 4)),
+        (1, 8, 0, Parallelism(1, 0)),
+        (8, 2**14, 2**26, Parallelism(1, 0, is_frugal=True)),
+        (8, 2**14, 2**28, Parallelism(2, 4)),
     ],
 )
 def test_runs_share_the_cores_unless_their_tensors_are_large(
@@ -42,10 +42,10 @@ def test_the_two_dearest_run_together_and_results_keep_their_order():
             both.wait()
         return number
 
-    assert Lanes(2, 1).run([functools.partial(task, n) for n in range(4)], [1, 9, 2, 8]) == [0, 1, 2, 3]
+    assert Parallelism(2, 1).run([functools.partial(task, n) for n in range(4)], [1, 9, 2, 8]) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_the_first_task_to_fail_in_order_gives_the_error(count):
     with pytest.raises(ValueError, match="'first'"):
-        Lanes(count).run([lambda: int("first"), lambda: int("second")], [1, 9])
+        Parallelism(count).run([lambda: int("first"), lambda: int("second")], [1, 9])

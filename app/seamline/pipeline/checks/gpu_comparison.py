@@ -1,0 +1,78 @@
+"""Holding what engines compute to what ONNX Runtime computes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from seamline.graph.edges import is_random, name_of, reads
+from seamline.pipeline.comparison.comparator import Comparator
+from seamline.pipeline.comparison.difference import EXACT, TOLERANCES, is_finite
+from seamline.pipeline.cpu.sessions import Tensors
+from seamline.pipeline.reference.cases import Run
+from seamline.schema.options import Tolerance
+from seamline.schema.report import Comparison
+
+_RANDOM = {
+    "outcome": "inconclusive",
+    "detail": "It depends on random numbers, which an engine draws in its own way, so it was not compared.",
+    "max_abs_error": None,
+    "max_rel_error": None,
+}
+# A GPU sums in another order and approximates exp and its kin. TF32 keeps 10 bits, like FP16.
+_FP32, _TF32 = Tolerance(atol=1e-5, rtol=1e-3), TOLERANCES["fp16"]
+# Half precision was chosen to just fit the tolerance under emulated rounding, which a GPU's is not.
+_SLACK = 2
+
+
+class GpuComparator(Comparator):
+    def tolerance(self, name: str, expected: Any) -> Tolerance:
+        base = super().tolerance(name, expected)
+        if base == EXACT or self._is_users(name):
+            return base
+        least = _TF32 if self._options.tf32 else _FP32
+        return Tolerance(atol=max(_SLACK * base.atol, least.atol), rtol=max(_SLACK * base.rtol, least.rtol))
+
+    def compare(
+        self,
+        model: ir.Model,
+        runs: Sequence[Run],
+        results: Sequence[Tensors | None],
+        expected: Sequence[Tensors],
+        variants: Callable[[int], Iterator[Tensors]],
+        *,
+        partitions_agree: bool = False,
+    ) -> list[Comparison]:
+        """`variants` gives, for a run's number, other results that `model` has as good a right to."""
+        ran = {number: result for number, result in enumerate(results) if result is not None}
+        others, random = functools.cache(lambda number: list(variants(number))), _random_tensors(model)
+        comparisons = []
+        for name in next(iter(ran.values()), ()):
+            found = {n: self.measure(name, runs[n].case.name, ran[n][name], expected[n][name]) for n in ran}
+            missed = [number for number, each in found.items() if each.found.excess > 1]
+            sane = all(is_finite(ran[n][name]) or not is_finite(expected[n][name]) for n in missed)
+            # Random numbers that the inputs silence leave nothing missed, and so are compared.
+            if missed and name in random and sane:
+                comparisons.append(self.conclude(found.values(), ()).model_copy(update=_RANDOM))
+            else:
+                noises = (
+                    self.difference(name, o[name], expected[n][name]) for n in missed for o in others(n)
+                )
+                comparisons.append(self.conclude(found.values(), noises, partitions_agree=partitions_agree))
+        return comparisons
+
+
+def _random_tensors(model: ir.Model) -> set[str]:
+    random: set[ir.Value] = set()
+    for node in model.graph:
+        if is_random(node) or not random.isdisjoint(reads(node)):
+            random.update(node.outputs)
+    return set(map(name_of, random))
+
+
+def describe_miss(comparison: Comparison) -> str:
+    error = comparison.detail or f"It is off by up to {comparison.max_abs_error:.3g}."
+    return f"'{comparison.tensor}' is wrong on the input '{comparison.case}'. {error}"

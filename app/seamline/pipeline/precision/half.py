@@ -1,0 +1,109 @@
+"""The strategy for FP16 and BF16: Casts around the nodes that can take them. See docs/precision.md."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+
+from seamline.errors import ExecutionError
+from seamline.graph.edges import name_of
+from seamline.pipeline.candidate import Candidate
+from seamline.pipeline.comparison.comparator import Comparator
+from seamline.pipeline.comparison.difference import is_finite
+from seamline.pipeline.cpu.parallelism import cost_of
+from seamline.pipeline.cpu.sessions import CpuSession, Tensors
+from seamline.pipeline.job import Job
+from seamline.pipeline.planning.partitions import Lowered, PlannedPartition
+from seamline.pipeline.precision.evidence import NOISE_MARGIN, SAMPLE_MARGIN, Case, Evidence
+from seamline.pipeline.precision.lowering import lower
+from seamline.pipeline.precision.magnitudes import magnitudes
+from seamline.pipeline.precision.probes import probes
+from seamline.pipeline.reference.runs import Reference
+
+# Partitions that each keep the tolerance may miss it together, so they are then held to a share of it.
+_SHARES = (1.0, 0.25, 0.05)
+
+
+class HalfPrecision:
+    def __init__(self, job: Job, reference: Future[Reference]) -> None:
+        self._job, self._reference = job, reference
+        self._done: dict[Hashable, tuple[Lowered | None, Mapping[str, str]]] = {}
+
+    def __call__(self, candidate: Candidate) -> Candidate:
+        """After each miss end to end it lowers less: from a later partition on, then to a smaller share."""
+        job, partitions, constraints = self._job, candidate.partitions, candidate.placement.constraints
+        label, misses = job.options.precision.upper(), constraints.precision_misses
+        job.log.say(f"Converting to {label}")
+        evidence = functools.cache(lambda: _evidence(job, partitions, self._reference.result()))
+        for share in () if constraints.precision_failure else _SHARES:
+            lowered = []
+            for partition in partitions:
+                names = tuple(map(name_of, partition.group.nodes))
+                keep = {name: constraints.keep_fp32[name] for name in names if name in constraints.keep_fp32}
+                key = (job.fingerprints.of(partition.exact), names, tuple(keep), share)
+                if partition.group.accelerated and key not in self._done:
+                    self._done[key] = _lower(job, partition, evidence(), share, keep)
+                result, kept = self._done[key] if partition.group.accelerated else (None, {})
+                lowered.append(dataclasses.replace(partition, lowered=result, kept_fp32=kept))
+            # Early rounding is amplified most.
+            positions = [position for position, partition in enumerate(lowered) if partition.is_lowered]
+            starts = sorted({0, *positions[1:2], *positions[1:][-1:]})
+            if misses < len(starts):
+                start = starts[misses]
+                early = ", ".join(partition.id for partition in lowered[:start] if partition.is_lowered)
+                notes = [f"FP32 is kept in {early}: later partitions amplify its rounding."] if early else []
+                return dataclasses.replace(
+                    candidate, partitions=[*partitions[:start], *lowered[start:]], notes=notes
+                )
+            misses -= len(starts)
+        cause = constraints.precision_failure or "missed the tolerance end to end."
+        return dataclasses.replace(candidate, notes=[f"FP32 is kept, since {label} {cause}"])
+
+
+def _evidence(job: Job, partitions: Sequence[PlannedPartition], reference: Reference) -> Evidence:
+    """Each case's feeds hold every partition's FP32 results, also tensors that rewrites brought in."""
+    analysed = partitions[0].analysed
+    cases = [Case(run.feeds, SAMPLE_MARGIN if job.samples else NOISE_MARGIN) for run in reference.runs]
+    tried: list[Case] = []
+    if cases and not job.samples:
+        largest = max((case.feeds for case in cases), key=cost_of)
+        tried += probes(analysed.model.graph, reference.usual.feeds, largest, job.options.seed)
+    for partition in partitions if cases else ():
+        session = job.sessions.open(partition.exact)
+        cases = [dataclasses.replace(case, feeds={**case.feeds, **session.run(case.feeds)}) for case in cases]
+        tried = list(_carried(tried, session))
+    return Evidence([*cases, *tried], magnitudes(analysed.model.graph), bool(job.samples))
+
+
+def _carried(probes: Sequence[Case], session: CpuSession) -> Iterator[Case]:
+    """Those that the part accepts. Where FP32 gives no finite result, there is nothing to compare with."""
+    for probe in probes:
+        with contextlib.suppress(ExecutionError):
+            results = session.run(probe.feeds)
+            may_miss = probe.may_miss if all(map(is_finite, results.values())) else 1
+            yield Case({**probe.feeds, **results}, probe.margin, may_miss)
+
+
+def _lower(
+    job: Job, partition: PlannedPartition, evidence: Evidence, share: float, keep: Mapping[str, str]
+) -> tuple[Lowered | None, Mapping[str, str]]:
+    comparator = Comparator(job)
+
+    def excess(number: int, outputs: Tensors) -> float:
+        case = evidence.cases[number]
+        found = (
+            comparator.difference(name, outputs[name], case.feeds[name])
+            for name in map(name_of, partition.group.outputs)
+        )
+        return (
+            max(
+                (each.excess for each in found if not case.may_miss or each.share > case.may_miss),
+                default=0.0,
+            )
+            / share
+        )
+
+    return lower(partition.exact, job.options.precision, evidence, excess, job.sessions.open, keep)
