@@ -6,6 +6,7 @@ import functools
 import logging
 from collections.abc import Mapping
 from importlib.metadata import entry_points
+from typing import cast
 
 from pydantic import BaseModel, JsonValue, ValidationError
 
@@ -51,8 +52,7 @@ def backend_options(options: Options) -> dict[str, BaseModel]:
     names, given = options.backends, options.backend_options
     if len(set(names)) < len(names):
         raise InvalidOptionsError("backend: a backend is named twice.")
-    keyed = bool(given) and all(key in names and isinstance(given[key], dict) for key in given)
-    if keyed or not given:
+    if _is_keyed(options):
         return {name: parse_options(name, given.get(name, {})) for name in names}
     if len(names) == 1:
         return {names[0]: parse_options(names[0], given)}
@@ -67,6 +67,19 @@ def backend_options(options: Options) -> dict[str, BaseModel]:
     return {
         name: parse_options(name, {k: v for k, v in given.items() if k in fields[name]}) for name in names
     }
+
+
+def with_backend_options(options: Options, backend: str, added: dict[str, JsonValue]) -> Options:
+    """`options` with more for one backend, flat or keyed as the caller gave the rest."""
+    given = options.backend_options
+    if _is_keyed(options):
+        added = {backend: {**cast(dict[str, JsonValue], given.get(backend, {})), **added}}
+    return options.model_copy(update={"backend_options": {**given, **added}})
+
+
+def _is_keyed(options: Options) -> bool:
+    given = options.backend_options
+    return bool(given) and all(key in options.backends and isinstance(given[key], dict) for key in given)
 
 
 def parse_options(name: str, given: Mapping[str, JsonValue] | JsonValue) -> BaseModel:

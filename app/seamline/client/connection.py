@@ -89,7 +89,7 @@ class Connection:
         try:
             return TypeAdapter(kind).validate_json(body)
         except ValidationError:
-            raise self._stranger("its answer is not the expected document") from None
+            raise self._not_our_server("its answer is not the expected document") from None
 
     @contextlib.contextmanager
     def stream(self, method: str, path: str, **arguments: Any) -> Iterator[httpx.Response]:
@@ -117,9 +117,9 @@ class Connection:
             return error_from(code, detail)
         if location := response.headers.get("location"):
             detail += f", pointing to {location}"
-        return self._stranger(detail)
+        return self._not_our_server(detail)
 
-    def _stranger(self, detail: str) -> SeamlineError:
+    def _not_our_server(self, detail: str) -> SeamlineError:
         return UnreachableError(
             f"{self.address} does not answer as Seamline does: {detail}. "
             "Check the address, and any proxy on the way."

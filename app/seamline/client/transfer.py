@@ -12,6 +12,7 @@ from typing import BinaryIO, Literal, TypeVar
 
 import httpx
 
+from seamline.atomic import atomic_write
 from seamline.client.connection import Connection, PassingFaultError, Retries, segment
 from seamline.client.payload import Payload
 from seamline.errors import (
@@ -103,22 +104,20 @@ def download(
     """The file appears under its name only when it is whole and its hash is right."""
     if not re.fullmatch(r"[^./\\:\x00-\x1f][^/\\:\x00-\x1f]*", artifact.name):
         raise SeamlineError(f"The server names an artifact {artifact.name!r}, which is no plain file name.")
-    target, partial = folder / artifact.name, folder / f".{artifact.name}.{os.getpid()}.part"
+    target = folder / artifact.name
     try:
         if target.is_file() and _matches(target, artifact):
             tell(Transfer("download", artifact.name, artifact.size, artifact.size, skipped=True))
             return target
-        try:
-            with partial.open("wb") as file:
-                _fetch(connection, f"{job_path}/artifacts/{segment(artifact.name)}", artifact, file, tell)
-            if not _matches(partial, artifact):
+        with atomic_write(target) as file:
+            _fetch(connection, f"{job_path}/artifacts/{segment(artifact.name)}", artifact, file, tell)
+            file.flush()
+            if not _matches(Path(file.name), artifact):
                 raise SeamlineError(
                     f"{artifact.name} arrived with another SHA-256 than the server lists, and was not kept. "
                     "Download it again; if that fails too, a proxy or the blob store damages it."
                 )
-            return partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        return target
     except OSError as error:
         kind = DiskFullError if is_disk_full(error) else InputError
         raise kind(f"{target} cannot be written: {error.strerror}.") from None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import BaseModel, JsonValue
+from pydantic import BaseModel
 
 from seamline.backends import registry
 from seamline.backends.tensorrt.options import StandardOptions
@@ -103,7 +103,7 @@ def with_export_needs(options: Options) -> Options:
         form = _FORMATS[export]
         for name in options.backends:
             if form.needs_lifted_scalars and name in form.engines_of:
-                options = _with_backend_option(options, name, {"lift_scalars": True})
+                options = registry.with_backend_options(options, name, {"lift_scalars": True})
     return options
 
 
@@ -121,11 +121,3 @@ def _refuse(export: Export, obstacles: Iterable[str]) -> None:
         raise InvalidOptionsError(
             f"exports: '{export}' would not load: {obstacle}, or leave this export out."
         )
-
-
-def _with_backend_option(options: Options, backend: str, added: dict[str, JsonValue]) -> Options:
-    given = options.backend_options
-    if any(name in given for name in options.backends):
-        own = given.get(backend)
-        added = {backend: {**(own if isinstance(own, dict) else {}), **added}}
-    return options.model_copy(update={"backend_options": {**given, **added}})

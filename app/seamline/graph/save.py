@@ -13,6 +13,7 @@ from typing import BinaryIO
 import onnx
 import onnx_ir as ir
 
+from seamline.atomic import atomic_write
 from seamline.errors import DiskFullError, is_disk_full
 from seamline.graph.mapped import data_of
 from seamline.graph.memo import PerTensor
@@ -56,13 +57,13 @@ def self_contained(model: ir.Model) -> SelfContained | None:
 def save(model: ir.Model, path: Path) -> Path | None:
     """Write one self-contained file, or above 2 GB also `<name>.data`, whose path is returned."""
     if whole := self_contained(model):
-        with _whole_or_absent(path) as file:
+        with _writing(path) as file:
             file.writelines(whole.chunks())
         return None
     proto, large = _without_weights(model)
     data = path.with_name(f"{path.name}.data")
     offsets: dict[int, int] = {}
-    with _whole_or_absent(path) as file, _whole_or_absent(data) as weights:
+    with _writing(path) as file, _writing(data) as weights:
         for tensor, into, _ in large:
             if id(tensor) not in offsets:
                 offsets[id(tensor)] = _append(tensor, weights)
@@ -87,7 +88,7 @@ class Scratch:
         path = self.folder / f"{stem}.onnx"
         if path.parent != self.folder:
             raise ValueError(f"The stem {stem!r} is not a plain file name.")
-        with _whole_or_absent(path) as file:
+        with _writing(path) as file:
             file.write(serialise(model, self._place).SerializeToString(deterministic=True))
         return path
 
@@ -169,16 +170,12 @@ def _field(number: int, size: int) -> bytes:
 
 
 @contextlib.contextmanager
-def _whole_or_absent(path: Path) -> Iterator[BinaryIO]:
+def _writing(path: Path) -> Iterator[BinaryIO]:
     """Renaming also lets a model be saved over the file that its weights are mapped from."""
-    partial = path.with_name(f".{os.getpid()}-{threading.get_ident()}-{path.name}")
     try:
-        with partial.open("wb") as file:
+        with atomic_write(path) as file:
             yield file
-        partial.replace(path)
     except OSError as error:
         if is_disk_full(error):
             raise DiskFullError(f"The disk filled up while writing '{path.name}'. Free some space.") from None
         raise
-    finally:
-        partial.unlink(missing_ok=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
 
 import onnx_ir as ir
 
@@ -13,7 +14,7 @@ from seamline.graph.edges import name_of
 from seamline.partition.grouping import Grouper, Grouping
 from seamline.partition.plan import Group, Plan
 from seamline.partition.search import REMAINDER as REMAINDER_KIND
-from seamline.partition.selector import Refusal, Review, Selector
+from seamline.partition.selector import Refusal, Review
 from seamline.partition.worth import Worth
 from seamline.schema.manifest import REMAINDER
 
@@ -22,6 +23,19 @@ _LENIENT_ROUNDS = 2
 
 Bans = Mapping[tuple[str, ir.Node], Refusal]
 """Refusals that are not the selector's own, by the selector's name and the node."""
+
+
+class Selector(Protocol):
+    """What the partitioner asks of whoever wants nodes."""
+
+    @property
+    def name(self) -> str: ...
+
+    def select(self, node: ir.Node) -> Refusal | None: ...
+
+    def join(self, producer: ir.Node, consumer: ir.Node) -> bool: ...
+
+    def review(self, group: Group) -> Review: ...
 
 
 class Planner:

@@ -1,17 +1,11 @@
-"""What the partitioner asks of whoever wants nodes."""
+"""What a selector answers about a node, and about a finished group."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
 
 from pydantic import JsonValue
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
-
-    from seamline.partition.plan import Group
 
 
 @dataclass(frozen=True)
@@ -33,14 +27,3 @@ class Review:
     metadata: Mapping[str, JsonValue] = field(default_factory=dict)
     shape_inputs: frozenset[str] = frozenset()
     """Inputs whose values, not only their shapes, must be bounded."""
-
-
-class Selector(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def select(self, node: ir.Node) -> Refusal | None: ...
-
-    def join(self, producer: ir.Node, consumer: ir.Node) -> bool: ...
-
-    def review(self, group: Group) -> Review: ...

@@ -5,25 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
+from seamline.report.reasons import reason_for
 from seamline.report.wording import listing
-from seamline.schema.report import REMEDIES, Fallback, Report
-
-_TITLES = {
-    "data_dependent_shape": "The shape depends on data",
-    "unsupported": "The backend refuses the operator",
-    "unsupported_type": "The backend refuses the tensor type",
-    "not_listed": "Not on the list of operators",
-    "excluded": "Excluded by the options",
-    "unknown_shape": "A shape has no known bound",
-    "too_small": "The partition would be too small",
-    "not_worth_it": "Too little work for an engine",
-    "constant": "A constant for other fallbacks",
-    "vetoed": "The backend declined the partition",
-    "build_failed": "The build failed",
-    "repair_budget": "The repair budget ran out",
-    "wrong_results": "The engine gave wrong results",
-    "slower": "Slower as an engine",
-}
+from seamline.schema.report import Fallback, Report
 
 
 @dataclass(frozen=True)
@@ -34,12 +18,12 @@ class Cause:
 
     @property
     def title(self) -> str:
-        return _TITLES.get(self.reason, self.reason)
+        return reason_for(self.reason).title
 
     @property
     def remedy(self) -> str:
-        """A plugin's own reason has no remedy on file, so its explanation stands in."""
-        return REMEDIES.get(self.reason, self.fallbacks[0].detail)
+        """For a plugin's own reason, its explanation stands in."""
+        return reason_for(self.reason).remedy or self.fallbacks[0].detail
 
     def by_operator(self) -> list[list[Fallback]]:
         groups = defaultdict(list)
@@ -65,4 +49,4 @@ def causes(report: Report) -> list[Cause]:
         )
         for reason, fallbacks in groups.items()
     ]
-    return sorted(found, key=lambda c: (c.reason in ("too_small", "not_worth_it", "constant"), -c.flop_share))
+    return sorted(found, key=lambda c: (not reason_for(c.reason).is_obstacle, -c.flop_share))

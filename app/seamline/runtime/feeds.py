@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import ml_dtypes  # noqa: F401 (teaches NumPy names like 'bfloat16')
 import numpy as np
 
 from seamline.errors import InputError, choices
+from seamline.graph.reading import npz
 from seamline.schema.tensor import Tensor
 
 _NUMPY_NAMES = {
@@ -104,14 +104,13 @@ def _cast(tensor: Tensor, array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> 
 
 def read_arrays(path: Path) -> dict[str, Any]:
     """The arrays of an .npz file by name. Nothing is unpickled."""
+    arrays: dict[str, Any] = {}
     try:
         with zipfile.ZipFile(path) as archive:
-            members = [name for name in archive.namelist() if name.endswith(".npy")]
-            return {
-                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name)) for name in members
-            }
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} cannot be read as an .npz file with an array per input: {error}.") from None
+            npz.read_each(archive, path.name, lambda name, stored: arrays.update({name: stored.read()}))
+    except (OSError, ValueError, zipfile.BadZipFile, InputError) as error:
+        raise InputError(f"{path} cannot be read as an .npz file with an array per input. {error}") from None
+    return arrays
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:

@@ -39,28 +39,10 @@ class Fallback(Frozen):
 
     node: str
     op_type: str
-    reason: str = Field(description="A key of `REMEDIES`, or a plugin's own.")
+    reason: str = Field(description="A stable code such as 'unsupported', or a plugin's own.")
     detail: str
     partition: str = ""
     flops: int = 0
-
-
-REMEDIES = {
-    "data_dependent_shape": "Export the model with fixed-size results (a mask and Where, or a constant k).",
-    "unsupported": "Replace the operator when exporting, or give the backend a plugin for it.",
-    "unsupported_type": "Use a tensor type that the backend takes; for float64, set allow_narrowing.",
-    "not_listed": "Add the operator to backend_options.ops.",
-    "excluded": "Remove it from exclude_ops or exclude_nodes.",
-    "unknown_shape": "Send samples, or give the tensor's range in shapes.",
-    "too_small": "Lower min_partition_size.",
-    "not_worth_it": "Nothing to do; set min_partition_size to 1 to compile it regardless.",
-    "constant": "Nothing to do: it only gives a constant to other nodes in ONNX Runtime.",
-    "vetoed": "See the backend's reason.",
-    "build_failed": "Send the reproducer to the backend's vendor, or try a newer version of it.",
-    "repair_budget": "Raise repair_budget.",
-    "wrong_results": "Send the reproducer to the backend's vendor, or try a higher precision.",
-    "slower": "Nothing to do: ONNX Runtime runs it faster.",
-}
 
 
 class DataDependence(Frozen):

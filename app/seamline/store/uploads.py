@@ -9,6 +9,7 @@ from typing import Any, get_args
 
 import sqlalchemy as sa
 
+from seamline.atomic import atomic_write
 from seamline.errors import ConflictError, InputError, NotFoundError
 from seamline.schema.api import SourceKind, Upload, UploadRequest
 from seamline.store.blobs import Blobs
@@ -114,11 +115,9 @@ def check_offset(upload: Upload, offset: int) -> None:
 
 
 def _drop_head(path: Path, size: int) -> None:
-    rest = path.with_suffix(".rest")
-    with translated(), path.open("rb") as source, rest.open("wb") as target:
+    with translated(), path.open("rb") as source, atomic_write(path) as target:
         source.seek(size)
         shutil.copyfileobj(source, target)
-    rest.replace(path)
 
 
 def _row_id(project: str, id: str) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from seamline.atomic import atomic_write
 from seamline.backends.tensorrt.network import Network
 from seamline.backends.tensorrt.options import BuilderOptions, StandardOptions
 from seamline.errors import BackendUnavailableError, BuildError
@@ -45,9 +45,11 @@ def compile_engine(request: BuildRequest, plugins: Sequence[Path]) -> list[str]:
         raise BuildError(network.take_errors() or "TensorRT's builder failed and gave no reason.")
     if passed := [each.text for each in network.take_warnings() if passes_a_limit(each.text)]:
         raise BuildError(passed[0])
-    _write(request.engine, engine)
+    with atomic_write(request.engine) as file:
+        file.write(engine)
     if timings is not None and request.timing_cache is not None:
-        _write(request.timing_cache, config.get_timing_cache().serialize())
+        with atomic_write(request.timing_cache) as file:
+            file.write(config.get_timing_cache().serialize())
     return network.warnings
 
 
@@ -123,13 +125,3 @@ def _attach_timings(config: Any, path: Path | None) -> Any:
         if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
             return cache
     return None
-
-
-def _write(path: Path, content: Any) -> None:
-    """Whole or not at all, also beside other builds that share the path."""
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -71,8 +71,8 @@ def _decompress(path: Path, workspace: Path, config: PipelineConfig) -> tuple[Pa
         target = _new_folder(workspace) / "0"
         with DECOMPRESSORS[kind](path) as source, target.open("wb") as file:
             chunk = source.read(sniff.HEAD_BYTES)
-            if not sniff.container(chunk) and (words := sniff.stranger(chunk)):
-                raise InvalidModelError(f"The compressed file is not an ONNX model: it is {words}.")
+            if not sniff.container(chunk) and (other := sniff.other_format(chunk)):
+                raise InvalidModelError(f"The compressed file is not an ONNX model: it is {other}.")
             while chunk:
                 admission.spend(len(chunk))
                 file.write(chunk)
@@ -117,8 +117,8 @@ def _is_onnx(name: str) -> bool:
 
 
 def _refuse_other_formats(names: Mapping[str, object]) -> None:
-    if not any(map(_is_onnx, names)) and (words := sniff.strange_archive(names)):
-        raise InvalidModelError(f"The file is not an ONNX model: it is {words}.")
+    if not any(map(_is_onnx, names)) and (other := sniff.other_archive(names)):
+        raise InvalidModelError(f"The file is not an ONNX model: it is {other}.")
 
 
 def _only(models: list[str], others: list[str], where: str) -> str:

@@ -99,13 +99,10 @@ class Walk(Generic[T]):
 
     def _read_npz(self, archive: zipfile.ZipFile, sample: str) -> None:
         Admission(self._config, InvalidDatasetError).count(len(archive.infolist()))
-        members = npz.members(archive, sample)
+        if not (members := npz.members(archive)):
+            raise InvalidDatasetError(f"The sample {listed([sample])} is empty. {HOW}")
         self._admission.spend(sum(info.file_size for info in members))
-        for info in members:
-            name = info.filename.removesuffix(".npy")
-            owner = _owner(sample, name)
-            with damage_as(InvalidDatasetError, owner), archive.open(info) as file:
-                self._add(sample, name, npz.read_header(file, info.file_size, owner))
+        npz.read_each(archive, sample, functools.partial(self._add, sample))
 
     def _read_json(self, member: Member, name: str) -> None:
         what = "The file" if name == SINGLE_SAMPLE else f"The file {listed([name])}"
@@ -115,10 +112,17 @@ class Walk(Generic[T]):
         for number, feeds in enumerate(iterations or ()):
             sample = f"{name}[{number}]" if len(iterations or ()) > 1 else name
             for key, value in feeds.items():
-                with damage_as(InvalidDatasetError, _owner(sample, key)):
-                    self._add(sample, key, polygraphy.array(value, _owner(sample, key)))
+                with damage_as(InvalidDatasetError, npz.array_label(sample, key)):
+                    self._add(sample, key, polygraphy.array(value, npz.array_label(sample, key)))
 
     def _add(self, sample: str, name: str, array: Array) -> None:
+        if isinstance(array, npz.StoredArray) and (
+            array.dtype.kind not in "biufcSU" or not array.dtype.itemsize
+        ):
+            raise InvalidDatasetError(
+                f"{npz.array_label(sample, name)} has the type {array.dtype}, which no model takes. "
+                "Save numbers or text (bfloat16 as float32)."
+            )
         arrays = self.samples.setdefault(_printable(sample), {})
         if len(self.samples) > self._config.max_samples:
             raise LimitError(
@@ -126,7 +130,7 @@ class Walk(Generic[T]):
                 "A few are enough; the service's operator can raise SEAMLINE_MAX_SAMPLES."
             )
         if _printable(name) in arrays:
-            raise InvalidDatasetError(f"{_owner(sample, name)} is given twice. Keep one.")
+            raise InvalidDatasetError(f"{npz.array_label(sample, name)} is given twice. Keep one.")
         if len(arrays) >= self._config.max_archive_members:
             raise LimitError(
                 f"The sample {listed([sample])} has more than {len(arrays):,} arrays. "
@@ -149,10 +153,6 @@ def _whole(member: Member, what: str) -> bytes:
         raise LimitError(f"{what} has {member.size:,} bytes, and the limit is 2 GiB. Save it as .npz files.")
     with member.open() as file:
         return file.read()
-
-
-def _owner(sample: str, name: str) -> str:
-    return f"In the sample {listed([sample])}, the array {listed([name])}"
 
 
 def _printable(name: str) -> str:

@@ -6,13 +6,14 @@ import math
 import tokenize
 import warnings
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
 
 from seamline.errors import InvalidDatasetError
-from seamline.graph.reading.members import is_system_file, listed, relative_name
+from seamline.graph.reading.members import damage_as, is_system_file, listed, relative_name
 from seamline.graph.reading.sample_files import HOW
 
 _CHUNK = 1 << 20
@@ -57,15 +58,28 @@ def is_npz(archive: zipfile.ZipFile) -> bool:
     return by_numpy or any(relative_name(info.filename) is None for info in infos)
 
 
-def members(archive: zipfile.ZipFile, sample: str) -> list[zipfile.ZipInfo]:
-    infos = [info for info in archive.infolist() if not (info.is_dir() or is_system_file(info.filename))]
-    others = [info.filename for info in infos if not info.filename.endswith(".npy")]
-    if others or not infos:
-        holds = f"holds {listed(others)}, and not only arrays" if others else "is empty"
-        raise InvalidDatasetError(f"The sample {listed([sample])} {holds}. {HOW}")
+def read_each(archive: zipfile.ZipFile, sample: str, visit: Callable[[str, StoredArray], None]) -> None:
+    """Calls `visit` with each array and its name."""
+    infos = members(archive)
+    if others := [info.filename for info in infos if not info.filename.endswith(".npy")]:
+        raise InvalidDatasetError(
+            f"The sample {listed([sample])} holds {listed(others)}, and not only arrays. {HOW}"
+        )
     if any(info.flag_bits & 0x41 for info in infos):
         raise InvalidDatasetError(f"The sample {listed([sample])} is encrypted. Save it without a password.")
-    return infos
+    for info in infos:
+        name = info.filename.removesuffix(".npy")
+        owner = array_label(sample, name)
+        with damage_as(InvalidDatasetError, owner), archive.open(info) as file:
+            visit(name, read_header(file, info.file_size, owner))
+
+
+def members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+    return [info for info in archive.infolist() if not (info.is_dir() or is_system_file(info.filename))]
+
+
+def array_label(sample: str, name: str) -> str:
+    return f"In the sample {listed([sample])}, the array {listed([name])}"
 
 
 def read_header(file: IO[bytes], size: int, owner: str) -> StoredArray:
@@ -80,10 +94,6 @@ def read_header(file: IO[bytes], size: int, owner: str) -> StoredArray:
         raise InvalidDatasetError(
             f"{owner} holds pickled Python objects, which are never loaded. Save it with a plain type: "
             "numbers, or numpy.array(texts, dtype=str) for text."
-        )
-    if dtype.kind not in "biufcSU" or not dtype.itemsize:
-        raise InvalidDatasetError(
-            f"{owner} has the type {dtype}, which no model takes. Save numbers or text (bfloat16 as float32)."
         )
     if len(shape) > 64 or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > _MAX_ELEMENTS:
         raise ValueError("its shape is impossible")

@@ -41,8 +41,8 @@ def sample_names(names: Collection[str]) -> list[str]:
     """Those that hold samples. A file that might be meant as one, and cannot be read as one, is refused."""
     wanted = [name for name in names if not _is_companion(name)]
     others = sorted(name for name in wanted if not _SAMPLE.fullmatch(name.rpartition("/")[2]))
-    if len(others) == len(wanted) and (words := sniff.strange_archive(others)):
-        raise not_a_dataset(words)
+    if len(others) == len(wanted) and (other := sniff.other_archive(others)):
+        raise not_a_dataset(other.name)
     if others:
         raise InvalidDatasetError(
             f"The dataset holds {listed(others)}, which cannot be read as samples. "
@@ -59,7 +59,7 @@ def no_sample(names: Collection[str]) -> InvalidDatasetError:
 
 
 def not_a_dataset(words: str) -> InvalidDatasetError:
-    return InvalidDatasetError(f"The file is not a dataset: it is {words.split('. ')[0]}. {HOW}")
+    return InvalidDatasetError(f"The file is not a dataset: it is {words}. {HOW}")
 
 
 def _is_companion(name: str) -> bool:
@@ -142,5 +142,6 @@ def _kind(file: IO[bytes]) -> sniff.Container | None:
     file.seek(0)
     kind = sniff.container(head)
     if kind is None and not sniff.may_be_json(head):
-        raise not_a_dataset(sniff.stranger(head) or "of an unknown kind")
+        other = sniff.other_format(head)
+        raise not_a_dataset(other.name if other else "of an unknown kind")
     return kind

@@ -163,7 +163,7 @@ class Weights:
 def _refuse_stand_in(name: str, file: ByteRange | None) -> None:
     head = file.head(sniff.HEAD_BYTES) if file else b""
     if head.lstrip().lower().startswith((b"version https://git-lfs", b"<!doctype html", b"<html")):
-        raise InvalidModelError(f"The weight file {listed([name])} is {sniff.stranger(head)}.")
+        raise InvalidModelError(f"The weight file {listed([name])} is {sniff.other_format(head)}.")
 
 
 def _element_count(dims: list[int], owner: str) -> int:

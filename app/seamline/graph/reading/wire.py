@@ -90,8 +90,8 @@ def parse(span: ByteRange, config: PipelineConfig) -> tuple[onnx.ModelProto, dic
         cut_off = starts_right
     except DecodeError as error:
         cut_off = starts_right and isinstance(error, _CutOffError)
-    if not starts_right and (words := sniff.stranger(head)):
-        raise InvalidModelError(f"The file is not an ONNX model: it is {words}.")
+    if not starts_right and (other := sniff.other_format(head)):
+        raise InvalidModelError(f"The file is not an ONNX model: it is {other}.")
     if cut_off:
         raise InvalidModelError(
             f"The model is cut off: the file ends early, after {span.size:,} bytes. "

@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import onnx_ir as ir
 
 from seamline.graph.edges import bodies, with_nested
 from seamline.graph.shapes.contents import Contents
 from seamline.graph.shapes.rules import Fresh, Sketch
-from seamline.graph.shapes.symbols import Dim, Dims, Root
-
-if TYPE_CHECKING:
-    from seamline.graph.shapes.inference import Inference
+from seamline.graph.shapes.symbols import Dim, Dims, Root, Symbols
 
 # Each level of nesting may walk its body several times, so deeper loops start from unknown sizes.
 _DEEPEST_FIXED_POINT = 3
 
 
-def infer(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
+class Walker(Protocol):
+    """What these rules need of the inference, which walks their bodies for them."""
+
+    symbols: Symbols
+    dims: dict[ir.Value, Dims | None]
+    varying_rank: set[ir.Value]
+    depth: int
+
+    def walk(self, graph: ir.Graph) -> None: ...
+
+    def enter(self, value: ir.Value, kind: ir.TypeProtocol | None, dims: Dims | None) -> None: ...
+
+    def contents_of(self, value: ir.Value | None) -> Contents | None: ...
+
+    def holds_data(self, value: ir.Value | None) -> bool: ...
+
+
+def infer(inference: Walker, node: ir.Node) -> tuple[list[Sketch], str | None]:
     """The sketches of the outputs and, where data may decide them, why."""
     values = [value for inner in with_nested(node) for body in bodies(inner) for value in _values(body)]
     declared = [(value, value.shape) for value in values]
@@ -32,8 +46,6 @@ def infer(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None
         inference.depth -= 1
         for value, shape in declared:
             value.shape = shape
-    if inner := [source for each in with_nested(node) if (source := inference.sources.pop(each, None))]:
-        cause = f"In its body: {inner[0].detail}"
 
     def outside(dim: Dim | Fresh) -> Dim | Fresh:
         size = dim.limit if isinstance(dim, Fresh) else dim
@@ -51,7 +63,7 @@ def _adopt_types(outputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> No
         output.type = result.type or output.type
 
 
-def _merge(inference: Inference, first: Sketch, result: ir.Value) -> Sketch:
+def _merge(inference: Walker, first: Sketch, result: ir.Value) -> Sketch:
     if first is None or (second := inference.dims.get(result)) is None:
         return None
     if len(first) != len(second):
@@ -60,7 +72,7 @@ def _merge(inference: Inference, first: Sketch, result: ir.Value) -> Sketch:
     return [a if a == b else Fresh() for a, b in zip(first, second, strict=True)]
 
 
-def _if(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
+def _if(inference: Walker, node: ir.Node) -> tuple[list[Sketch], str | None]:
     branches = [node.attributes[name].as_graph() for name in ("then_branch", "else_branch")]
     known = inference.contents_of(node.inputs[0])
     if known is not None and isinstance(known.flat[0], int):
@@ -92,7 +104,7 @@ def _if(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
     return sketches, cause if varies and by_data else None
 
 
-def _taken(inference: Inference, condition: Contents | None, first: Sketch, second: Sketch) -> Sketch:
+def _taken(inference: Walker, condition: Contents | None, first: Sketch, second: Sketch) -> Sketch:
     """The shape from the one branch that the job's ranges lead to, if they lead to one only."""
     for sketch, other in ((first, 0), (second, 1)):
         if condition is not None and inference.symbols.never((condition.flat[0], "=", other), in_range=True):
@@ -100,7 +112,7 @@ def _taken(inference: Inference, condition: Contents | None, first: Sketch, seco
     return None
 
 
-def _loop(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
+def _loop(inference: Walker, node: ir.Node) -> tuple[list[Sketch], str | None]:
     body = node.attributes["body"].as_graph()
     trips, condition, *initial = (*node.inputs, None, None)[: max(2, len(node.inputs))]
     for counter, dtype in zip(body.inputs, (ir.DataType.INT64, ir.DataType.BOOL), strict=False):
@@ -133,7 +145,7 @@ def may_break(body: ir.Graph, contents_of: Callable[[ir.Value], Contents | None]
     return value is not body.inputs[1] and not _is_true(contents_of(value))
 
 
-def _scan(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
+def _scan(inference: Walker, node: ir.Node) -> tuple[list[Sketch], str | None]:
     body = node.attributes["body"].as_graph()
     if len(body.inputs) != len(node.inputs):
         return _opaque(inference, node)
@@ -159,7 +171,7 @@ def _scan(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None
 
 
 def _fixed_point(
-    inference: Inference,
+    inference: Walker,
     body: ir.Graph,
     initial: Sequence[ir.Value | None],
     formal: Sequence[ir.Value],
@@ -179,14 +191,14 @@ def _fixed_point(
         sketches = merged
 
 
-def _instantiate(inference: Inference, sketch: Sketch) -> Dims | None:
+def _instantiate(inference: Walker, sketch: Sketch) -> Dims | None:
     if sketch is None:
         return None
     unknown = Root("opaque", "a size inside a loop")
     return tuple(inference.symbols.add_root(unknown) if isinstance(dim, Fresh) else dim for dim in sketch)
 
 
-def _opaque(inference: Inference, node: ir.Node) -> tuple[list[Sketch], str | None]:
+def _opaque(inference: Walker, node: ir.Node) -> tuple[list[Sketch], str | None]:
     for body in bodies(node):
         for value in body.inputs:
             inference.enter(value, value.type, None)

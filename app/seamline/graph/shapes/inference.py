@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from seamline.graph.edges import bodies, is_random, name_of, reads
+from seamline.graph.edges import bodies, is_random, name_of, reads, with_nested
 from seamline.graph.shapes import contents, control_flow
 from seamline.graph.shapes.arguments import filtered_inputs, shape_arguments
 from seamline.graph.shapes.contents import MAX_ELEMENTS, Contents, Operands
@@ -125,6 +125,8 @@ class Inference:
         key = operands = None
         if nested:
             sketches, cause = control_flow.infer(self, node)
+            if inner := [source for each in with_nested(node) if (source := self.sources.pop(each, None))]:
+                cause = f"In its body: {inner[0].detail}"
         else:
             shapes = [None if value is None else self.dims.get(value) for value in node.inputs]
             operands = Operands(node, self.symbols, shapes, [self._wanted_contents(v) for v in node.inputs])

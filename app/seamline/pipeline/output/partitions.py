@@ -18,6 +18,7 @@ from seamline.pipeline.job import Job
 from seamline.pipeline.planning.partitions import PlannedPartition
 from seamline.pipeline.planning.placement import Placement
 from seamline.pipeline.precision.slots import computes_floats
+from seamline.report.reasons import reason_for
 from seamline.schema.manifest import Partition
 from seamline.schema.report import Fallback, KeptPrecise, PrecisionReport
 
@@ -110,7 +111,7 @@ def _fallbacks(placement: Placement, partition: PlannedPartition, nodes: Sequenc
         flops[uploaded_name(node)] += placement.analysed.costs.flops[node]
         for name in origins(node):
             # Of the nodes that one uploaded node became, a real obstacle says more than their cost.
-            if name not in refusals or refusals[name].reason in ("not_worth_it", "too_small"):
+            if name not in refusals or not reason_for(refusals[name].reason).is_obstacle:
                 refusals[name] = placement.plan.refusals[node]
     return [
         Fallback(

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from seamline.pipeline.job import Job
 from seamline.pipeline.output.partitions import Account
 from seamline.pipeline.planning.partitions import PlannedPartition
+from seamline.report.reasons import REASONS, reason_for
 from seamline.report.wording import count, percent
-from seamline.schema.report import REMEDIES, Fallback, Summary
+from seamline.schema.report import Fallback, Summary
 
 # With less than half of the work accelerated, no engine can make the model twice as fast.
 _WORTHWHILE_SHARE = 0.5
@@ -73,11 +74,11 @@ def _advice(fallbacks: Sequence[Fallback], total: int, worthwhile: bool) -> tupl
         work[fallback.op_type, fallback.reason] += fallback.flops
     advice: list[str] = []
     # A region that was only too small is a symptom: name what cut it off.
-    causes = [(key, flops) for key, flops in work.most_common() if key[1] not in ("not_worth_it", "constant")]
+    causes = [(key, flops) for key, flops in work.most_common() if reason_for(key[1]).needs_advice]
     for (op_type, reason), flops in (causes or work.most_common())[:_ADVICE_GIVEN]:
         if flops > _NOTABLE_SHARE * total or not (worthwhile or advice):
             integer = reason.startswith("unsupported") and any(mark in op_type for mark in _INTEGER_OPS)
-            remedy = _FOR_INTEGER_OPS if integer else REMEDIES.get(reason, REMEDIES["vetoed"])
+            remedy = _FOR_INTEGER_OPS if integer else REASONS.get(reason, REASONS["vetoed"]).remedy
             advice.append(
                 f"{op_type} falls back ({reason}) with {percent(flops / (total or 1))} of the work. {remedy}"
             )
