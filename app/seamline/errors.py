@@ -17,9 +17,11 @@ class SeamlineError(Exception):
 
     code: ClassVar[str] = "internal_error"
 
-    def __init__(self, detail: str) -> None:
+    def __init__(self, detail: str, example: dict[str, Any] | None = None) -> None:
         super().__init__(detail)
         self.detail = detail
+        self.example = example
+        """Options like those that are missing."""
 
     def __init_subclass__(cls) -> None:
         _BY_CODE.setdefault(cls.code, cls)
@@ -229,9 +231,11 @@ class WorkerLostError(JobError):
     code = "worker_lost"
 
 
-def error_from(code: str, detail: str) -> SeamlineError:
+def error_from(code: str, detail: str, example: dict[str, Any] | None = None) -> SeamlineError:
     """Rebuild an error that crossed a process or network boundary."""
-    return _BY_CODE.get(code, SeamlineError)(detail)
+    error = _BY_CODE.get(code, SeamlineError)(detail)
+    error.example = example
+    return error
 
 
 def is_disk_full(error: BaseException | None) -> bool:

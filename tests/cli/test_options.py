@@ -176,12 +176,10 @@ def test_every_gate_has_a_flag():
 @pytest.mark.parametrize(
     ("example", "flags"),
     [
-        ('{"dims": {"batch": {"min": 1, "opt": 8, "max": 32}, "n": 4}}', "--dim batch=1:8:32 --dim n=4"),
-        ('{"shapes": {"x": [1, 3]}} or {"dims": {"n": 1}}', "--shape x=1x3"),
-        ('{"values": {"a; b": {"min": [1, 1], "max": [9, 9]}}}', "--value 'a; b=1x1:9x9'"),
-        ('{"dims": {"cut ... off', None),
-        ("those in the manual", None),
+        ({"dims": {"batch": {"min": 1, "opt": 8, "max": 32}, "n": 4}}, "--dim batch=1:8:32 --dim n=4"),
+        ({"shapes": {"x": [1, 3]}}, "--shape x=1x3"),
+        ({"values": {"a; b": {"min": [1, 1], "max": [9, 9]}}}, "--value 'a; b=1x1:9x9'"),
     ],
 )
 def test_an_errors_example_of_ranges_is_spelled_as_flags(example, flags):
-    assert flags_for(f"Send samples, or ranges like {example}.") == flags
+    assert flags_for(example) == flags

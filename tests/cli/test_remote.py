@@ -7,6 +7,7 @@ import signal
 import socket
 from xml.etree import ElementTree
 
+import onnx
 import pytest
 
 from tests.cli.commands import finish, seamline, start
@@ -163,3 +164,20 @@ def test_a_waiting_command_cancels_on_a_signal_and_outlives_a_restart(model, tmp
         key = service.make_key(role="read")
         assert "SEAMLINE_API_KEY" in seamline("jobs", "list", "--server", service.url, status=2).stderr
         assert job in seamline("jobs", "list", "--server", service.url, SEAMLINE_API_KEY=f"{key}\n").stdout
+
+
+@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize(
+    ("graph", "flags"),
+    [
+        ("g (float[N] x) => (float[N] y) { y = Relu(x) }", "--dim N=1:8:32"),
+        ("g (float[1] x, int64[1] n) => (float[N] y) { y = Expand(x, n) }", "--value n=1:"),
+    ],
+    ids=["refused at once", "failed as a job"],
+)
+def test_a_missing_range_is_shown_as_flags(service, tmp_path, graph, flags, remote):
+    model = tmp_path / "open.onnx"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]> {graph}'), model)
+    where = ("--server", service.url) if remote else ()
+    result = seamline("optimize", model, "--min-partition-size", 1, "-o", tmp_path / "out", *where, status=2)
+    assert f"with your own sizes: {flags}" in result.stderr

@@ -114,7 +114,7 @@ def test_a_misfit_is_refused_by_name_from_the_description_and_on_reading(arrays,
 
 BAD_FILES = {
     "pickle": (npz({"x": np.array([{}], object)}), "'x.npy' holds pickled"),
-    "records": (npz({"x": np.zeros(1, "i4,f4")}), "'x.npy' has the type"),
+    "records": (npz({"x": np.zeros(1, "i4,f4")}), "the array 'x' has the type"),
     "npy": (npy(X), "single NumPy array"),
     "zeros": (gzip.compress(bytes(10**6)), "filled with zeros"),
     "empty": (b"", "is empty"),

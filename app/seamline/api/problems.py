@@ -6,6 +6,7 @@ import json
 import logging
 from collections.abc import Mapping
 from http import HTTPStatus
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
@@ -40,15 +41,23 @@ _RETRY_SECONDS = 5
 _MAX_DETAIL = 8000
 
 
-def problem(status: int, code: str, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+def problem(
+    status: int,
+    code: str,
+    detail: str,
+    headers: Mapping[str, str] | None = None,
+    example: dict[str, Any] | None = None,
+) -> Response:
     if len(detail) > _MAX_DETAIL:
         detail = f"{detail[: _MAX_DETAIL // 2]} ... {detail[-_MAX_DETAIL // 2 :]}"
+        example = None
     document = Problem(
         type=f"urn:seamline:problem:{code}",
         title=HTTPStatus(status).phrase,
         status=status,
         code=code,
         detail=detail.encode(errors="replace").decode(),
+        example=example,
         request_id=REQUEST_ID.get(),
     )
     return Response(json.dumps(document.model_dump()) + "\n", status, headers, MEDIA_TYPE)
@@ -64,7 +73,7 @@ def problem_for(error: errors.SeamlineError) -> Response:
         headers["Retry-After"] = str(wait)
     if status >= 500:
         logger.error("%s", error.detail, extra={"code": error.code, "cause": error.__cause__})
-    return problem(status, error.code, error.detail, headers)
+    return problem(status, error.code, error.detail, headers, error.example)
 
 
 def install(app: FastAPI) -> None:

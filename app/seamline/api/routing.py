@@ -71,4 +71,10 @@ class _ValidatedRequest(Request):
     def __init__(self, request: Request, model: Any) -> None:
         MutableHeaders(scope=request.scope)["content-type"] = "application/json"
         super().__init__(request.scope, request.receive)
-        self._body, self._json = b"{}", model
+        self._model = model
+
+    async def body(self) -> bytes:
+        return b"{}"
+
+    async def json(self) -> Any:
+        return self._model

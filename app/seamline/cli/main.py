@@ -93,7 +93,7 @@ def main() -> None:
         # Only this error is a list. In any other, a line break is part of a name.
         write = streams.err_lines if isinstance(error, errors.NotFullyCompiledError) else streams.err
         write(f"error ({error.code}): {error.detail}")
-        if isinstance(error, errors.MissingRangeError) and (flags := flags_for(error.detail)):
+        if flags := flags_for(error.example or {}):
             streams.err(f"On the command line, with your own sizes: {flags}")
         sys.exit(next((status for kind, status in _EXIT_STATUSES.items() if isinstance(error, kind)), 1))
     except Exception:

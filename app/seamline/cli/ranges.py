@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from seamline.errors import InvalidOptionsError
 
 _BOUNDS = {1: ("min",), 2: ("min", "max"), 3: ("min", "opt", "max")}
 # trtexec separates entries by commas, and quotes a name that holds a colon.
 _TRTEXEC_ENTRY = re.compile(r"""\s*(?:'([^']+)'|"([^"]+)"|([^,]+)):([^:,]*)(?:,|$)""")
-_EXAMPLE = re.compile(r' like \{"(dims|shapes|values)": \{')
 _FLAGS = {"dims": "--dim", "shapes": "--shape", "values": "--value"}
 
 Range = dict[str, list[int]]
@@ -54,18 +53,13 @@ def trtexec_ranges(given: Mapping[str, Iterable[str]]) -> dict[str, Range]:
     return ranges
 
 
-def flags_for(detail: str) -> str | None:
-    """The flags that give the ranges of the first JSON example in an error's detail."""
-    match = _EXAMPLE.search(detail)
-    if match is None:
-        return None
-    try:
-        ranges = json.JSONDecoder().raw_decode(detail, match.end() - 1)[0]
-    except ValueError:
-        # A server shortens a very long detail.
-        return None
-    entries = (f"{name}={_written(given)}" for name, given in ranges.items())
-    return " ".join(f"{_FLAGS[match[1]]} {shlex.quote(entry)}" for entry in entries)
+def flags_for(example: Mapping[str, Any]) -> str:
+    """The flags that give the ranges in these options."""
+    return " ".join(
+        f"{flag} {shlex.quote(f'{name}={_written(given)}')}"
+        for option, flag in _FLAGS.items()
+        for name, given in example.get(option, {}).items()
+    )
 
 
 def _written(given: object) -> str:

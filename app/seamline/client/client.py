@@ -12,7 +12,7 @@ from typing import Any, Self
 from seamline.client import events, transfer
 from seamline.client.connection import Connection, segment
 from seamline.client.payload import dataset_payload, model_payload
-from seamline.errors import InputError, JobCancelledError, ReportedError, SeamlineError, choices, error_from
+from seamline.errors import InputError, JobCancelledError, ReportedError, SeamlineError, choices
 from seamline.report.folder import baseline_of, output_folder
 from seamline.schema.api import Link
 from seamline.schema.diff import Diff
@@ -191,7 +191,7 @@ class Client:
         if job.state == "cancelled":
             raise JobCancelledError(f"Job {job.id} was cancelled.")
         if job.error is not None and job.summary is None:
-            raise error_from(job.error.code, job.error.detail)
+            raise job.error.to_error()
         if folder is not None:
             self.download(job.id, folder)
         return self.report(job.id)
@@ -216,7 +216,7 @@ class Client:
 def _passed(job: Job, report: Report) -> Report:
     if job.error is None:
         return report
-    error = error_from(job.error.code, job.error.detail)
+    error = job.error.to_error()
     if isinstance(error, ReportedError):
         error.report = report
     raise error

@@ -114,7 +114,7 @@ class Connection:
         if response.status_code == httpx.codes.UNAUTHORIZED and code:
             detail += " The command line and the Python client read it from SEAMLINE_API_KEY."
         if code:
-            return error_from(code, detail)
+            return error_from(code, detail, problem.get("example"))
         if location := response.headers.get("location"):
             detail += f", pointing to {location}"
         return self._not_our_server(detail)

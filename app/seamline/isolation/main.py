@@ -78,7 +78,7 @@ def _reply_to(call: bytes) -> bytes:
         return RESULT + result_type(function).dump_json(function(*arguments))
     except Exception as error:
         translated = _translate(error)
-        return ERROR + json.dumps([translated.code, translated.detail]).encode()
+        return ERROR + json.dumps([translated.code, translated.detail, translated.example]).encode()
 
 
 def _translate(error: Exception) -> SeamlineError:

@@ -9,7 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
-from seamline.errors import JobCancelledError, NoWorkerError, error_from
+from seamline.errors import JobCancelledError, NoWorkerError
 from seamline.export.archive import sha256_of
 from seamline.jobs.context import WorkerContext
 from seamline.jobs.retry import RetryPolicy
@@ -156,7 +156,7 @@ class ClusterBuilder:
 
     def _receive(self, build: _Build, outcome: Outcome) -> BuildResult:
         if outcome.failure is not None:
-            raise error_from(outcome.failure.code, outcome.failure.detail)
+            raise outcome.failure.to_error()
         request = build.request
         for sha256, path in ((outcome.engine, request.engine), (outcome.timing_cache, request.timing_cache)):
             if sha256 and path:

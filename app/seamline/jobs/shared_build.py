@@ -76,7 +76,7 @@ def failure_of(error: Exception) -> Failure:
     if is_disk_full(error):
         error = DiskFullError("The worker's disk is full. Free some space and submit again.")
     if isinstance(error, SeamlineError):
-        return Failure(code=error.code, detail=error.detail)
+        return Failure.of(error)
     logger.error("A worker hit an internal error.", exc_info=error)
     detail = f"The worker hit an internal error ({type(error).__name__}). Its log has the details."
     return Failure(code=SeamlineError.code, detail=detail)

@@ -14,7 +14,6 @@ from seamline.errors import (
     InvalidOptionsError,
     ReportedError,
     SeamlineError,
-    error_from,
 )
 from seamline.local.cache import FolderCache
 from seamline.local.reuse import JobCache
@@ -81,7 +80,7 @@ def _run(
         task = _task(model, _options(options, kind), samples, staging, settings.pipeline_config())
         report = _result(task, settings, on_progress)
     if report.failure is not None:
-        error = error_from(report.failure.code, report.failure.detail)
+        error = report.failure.to_error()
         if isinstance(error, ReportedError):
             error.report = report
         raise error

@@ -163,7 +163,7 @@ def _writing(folder: Path) -> Iterator[None]:
 
 def _failure(error: BaseException) -> Failure:
     if isinstance(error, SeamlineError):
-        return Failure(code=error.code, detail=error.detail)
+        return Failure.of(error)
     if isinstance(error, KeyboardInterrupt):
         return Failure(
             code="interrupted", detail=" ".join(["Interrupted.", *getattr(error, "__notes__", ())])

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
-from seamline.schema.base import Frozen, Strict
+from seamline.schema.base import Frozen, Strict, absent
 from seamline.schema.job import Worker
 
 SourceKind = Literal["model", "dataset"]
@@ -21,6 +21,7 @@ class Problem(Frozen):
     status: int
     code: str = Field(description="Stable across releases.")
     detail: str = Field(description="The cause and the remedy.")
+    example: dict[str, JsonValue] | None = absent("Options like those that are missing.")
     request_id: str = Field("", description="Finds the request in the server's log.")
 
 

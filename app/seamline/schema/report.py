@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import Field, JsonValue
 
+from seamline.errors import SeamlineError, error_from
 from seamline.schema.base import Frozen, absent
 from seamline.schema.build import Fault
 from seamline.schema.description import ModelDescription
@@ -17,6 +18,14 @@ from seamline.schema.options import Kind, Precision, Tolerance
 class Failure(Frozen):
     code: str
     detail: str
+    example: dict[str, JsonValue] | None = absent("Options like those that are missing.")
+
+    @classmethod
+    def of(cls, error: SeamlineError) -> Failure:
+        return cls(code=error.code, detail=error.detail, example=error.example)
+
+    def to_error(self) -> SeamlineError:
+        return error_from(self.code, self.detail, self.example)
 
 
 class Summary(Frozen):

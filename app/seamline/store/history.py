@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
-from pydantic_core import to_json
 
 from seamline.schema.job import Job, State
 from seamline.schema.report import Failure
-from seamline.store.database import Now
+from seamline.store.database import Now, moment
 from seamline.store.metrics import Counter, Metrics
 from seamline.store.signals import WORK, Signals
 from seamline.store.tables import builds, job_blobs, job_events, jobs, webhook_deliveries
@@ -61,7 +61,8 @@ class History:
         """The only way in which a job ends, so it ends once."""
         counted = [*counters, Counter("jobs_ended", state)]
         if error is not None:
-            changes |= {"error_code": error.code, "error_detail": error.detail}
+            example = json.dumps(error.example) if error.example else None
+            changes |= {"error_code": error.code, "error_detail": error.detail, "error_example": example}
             counted.append(Counter("failures", error.code))
         row = self.record(
             connection, which, "state", message, state=state, ended_at=Now(), waiting_for=None, **changes
@@ -77,15 +78,12 @@ class History:
 
 
 def read_job(row: sa.Row[Any]) -> Job:
-    """From a row that begins with a job's columns. One pass in Rust parses and validates its documents."""
-    columns = dict(zip(_COLUMNS, row, strict=False))
-    options, labels, summary = columns.pop("options"), columns.pop("labels"), columns.pop("summary")
+    """From a row that begins with a job's columns."""
+    fields = dict(zip(_COLUMNS, row, strict=False))
+    for name in ("options", "labels", "summary", "error_example"):
+        fields[name] = fields[name] and json.loads(fields[name])
     for name in ("created_at", "started_at", "ended_at"):
-        if seconds := columns[name]:
-            columns[name] = round(seconds * 1000) / 1000
-    if code := columns["error_code"]:
-        columns["error"] = {"code": code, "detail": columns["error_detail"]}
-    rest = to_json(columns).decode().removeprefix("{")
-    return Job.model_validate_json(
-        f'{{"options":{options},"labels":{labels},"summary":{summary or "null"},{rest}'
-    )
+        fields[name] = fields[name] and moment(fields[name])
+    if code := fields["error_code"]:
+        fields["error"] = Failure(code=code, detail=fields["error_detail"], example=fields["error_example"])
+    return Job.model_validate(fields)

@@ -62,6 +62,7 @@ class Jobs:
         filters = [self._having(project, jobs.c[name], v) for name, v in given.items() if v is not None]
         filters += [_labelled(project, *label) for label in (labels or {}).items()]
         # A page walks the index of the rarest filter, so it costs the same however many jobs there are.
+        # Left to choose, SQLite reads every job for a pair like branch=main and commit=4f2a.
         rarest, *others = self._by_rarity(filters or [self._having(project, jobs.c.project, project)])
         query = sa.select(jobs).where(rarest.picks, *(other.test for other in others))
         order = rarest.job_id

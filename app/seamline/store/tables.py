@@ -121,6 +121,7 @@ jobs = sa.Table(
     _integer("events"),
     _text("error_code", null=True),
     _text("error_detail", null=True),
+    _text("error_example", null=True),
     _text("summary", null=True),
     _text("submitted_by"),
     _real("created_at"),

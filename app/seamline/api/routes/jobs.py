@@ -7,7 +7,7 @@ from typing import Annotated
 
 from anyio import to_thread
 from fastapi import Header, Query, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi.responses import EventSourceResponse
 from pydantic import Field, StringConstraints
 
 from seamline.api.openapi import EVENT_STREAM
@@ -124,8 +124,7 @@ def follow_job(call: TheCall, job_id: str, last_event_id: Annotated[int, Header(
     ended = call.store.jobs.get(call.project, job_id).ended
     if ended and not call.store.jobs.events(call.project, job_id, after=last_event_id, limit=1):
         return Response(status_code=204)
-    stream = event_stream(call, job_id, last_event_id)
-    return StreamingResponse(stream, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"})
+    return EventSourceResponse(event_stream(call, job_id, last_event_id), headers={"X-Accel-Buffering": "no"})
 
 
 @router.get("/{job_id}/diff", openapi_extra=needs("read"))

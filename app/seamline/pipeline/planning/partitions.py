@@ -124,8 +124,8 @@ def cut(job: Job, placement: Placement) -> list[PlannedPartition]:
         needs_engine = group.accelerated and job.backends[group.executor].makes_engines
         if needs_engine and (request := _request_for_bound(job, analysed, group)):
             if job.compiles:
-                raise MissingRangeError(request)
-            job.log.note(request)
+                raise request
+            job.log.note(request.detail)
         inputs = tuple(_input(analysed, value, value.name in group.shape_inputs) for value in group.inputs)
         extracted = functools.cache(functools.partial(extract, group, analysed.analysis, "partition"))
         partitions.append(PlannedPartition(f"p{number}", group, analysed, inputs, needs_engine, extracted))
@@ -165,7 +165,7 @@ def _input(analysed: AnalysedGraph, value: ir.Value, sets_shape: bool) -> Partit
     )
 
 
-def _request_for_bound(job: Job, analysed: AnalysedGraph, group: Group) -> str | None:
+def _request_for_bound(job: Job, analysed: AnalysedGraph, group: Group) -> MissingRangeError | None:
     named = {name for given in job.space.ranges for name in given.values}
     for value, bounds in ((value, bounds) for value in group.inputs for bounds in analysed.bounds):
         # Contents that only the backend reads as a shape are not worth asking for: repair moves the reader.
@@ -188,6 +188,7 @@ def _request_for_bound(job: Job, analysed: AnalysedGraph, group: Group) -> str |
                     {end: [e[k] for e in extents] for k, end in enumerate(("min", "opt", "max"))},
                 )
                 subject = f"No bound on axis {root.index} of '{root.tensor}' follows from the inputs' ranges"
-            example = json.dumps({field: {root.tensor: ends}})
-            return f"{subject}. An engine needs one: send samples to compile with, or a range like {example}."
+            example = {field: {root.tensor: ends}}
+            remedy = f"send samples to compile with, or a range like {json.dumps(example)}"
+            return MissingRangeError(f"{subject}. An engine needs one: {remedy}.", example)
     return None

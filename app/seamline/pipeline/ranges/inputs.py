@@ -124,9 +124,10 @@ def _declared_shape(
     if len(ranks) > 1:
         raise InvalidDatasetError(f"The input '{tensor.name}' is given with ranks {sorted(ranks)}; use one.")
     if not ranks:
-        example = json.dumps({"shapes": {tensor.name: [1, 3, 224, 224]}})
+        example = {"shapes": {tensor.name: [1, 3, 224, 224]}}
         raise MissingRangeError(
-            f"The input '{tensor.name}' has no shape. Send samples, or one like {example}."
+            f"The input '{tensor.name}' has no shape. Send samples, or one like {json.dumps(example)}.",
+            example,
         )
     return (None,) * ranks.pop()
 
@@ -206,7 +207,8 @@ def _complete(axes: Mapping[str, Axes], spans: dict[str, Span]) -> dict[str, Spa
     raise MissingRangeError(
         f"No range is given for the dynamic dimension{'s' if len(missing) > 1 else ''} {listed} "
         f"(of {', '.join(users)}). Send samples, or ranges like {json.dumps(by_dims)} "
-        f"or {json.dumps(by_shape)}."
+        f"or {json.dumps(by_shape)}.",
+        by_dims,
     )
 
 

@@ -242,7 +242,8 @@ class Cases:
                 example = {"values": {value.name: {"min": [1] * len(roots), "max": [256] * len(roots)}}}
                 return MissingRangeError(
                     f"The contents of '{value.name}' set a shape. "
-                    f"Send samples, or a range like {json.dumps(example)}."
+                    f"Send samples, or a range like {json.dumps(example)}.",
+                    example,
                 )
         return SamplesNeededError(
             f"No generated input suits the model, so nothing can be verified. {rejected.error} "
