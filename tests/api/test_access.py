@@ -14,6 +14,7 @@ ADMIN = {"delete_model", "delete_dataset", "delete_job", "list_audit_entries", "
 @pytest.fixture(scope="module")
 def operations(api):
     paths = api.http.get("/openapi.json").json()["paths"]
+    assert "/v1/jobs" in paths
     return [(method, path, entry) for path, methods in paths.items() for method, entry in methods.items()]
 
 

@@ -88,6 +88,9 @@ def scramble(data, rng):
 
 
 def fuzz(original, read, folder, count):
+    # Else a reader that refuses everything would pass.
+    (folder / "blob").write_bytes(original)
+    read(folder / "blob")
     refused = 0
     for seed in range(count * ROUNDS):
         (folder / "blob").write_bytes(scramble(original, random.Random(f"{len(original)}/{seed}")))

@@ -105,10 +105,10 @@ def _takes_one_for_each_row(step: Step) -> bool:
 
 
 def _rewrite(first: ir.Node, draft: Draft) -> None:
-    region = _MaskedNodes(first, draft)
+    masked = _MaskedNodes(first, draft)
     for node in draft.onward:
-        region.visit(node)
-        if not region.readers:
+        masked.visit(node)
+        if not masked.readers:
             return
     raise NoMatchError
 
