@@ -104,17 +104,44 @@ def test_an_end_that_no_generated_content_suits_is_inconclusive_until_a_sample_l
         ("b = Abs(a) c = Neg(b) y = Log(c)", "inconclusive"),
         ("b = Sub(a, a) y = Log(b)", "inconclusive"),
         ("n = Size(x) f = Cast<to=1>(n) c = Sub(most, f) r = Sqrt(c) y = Mul(a, r)", "inconclusive"),
+        ("b = Abs(a) c = Mul(b, most) y = Exp(c)", "inconclusive"),
+        ("b = Abs(a) c = Neg(b) d = Log(c) y = ArgMax<axis=1>(d)", "inconclusive"),
         ("y = Sqrt(a)", "passed"),
     ],
 )
 def test_values_that_are_not_finite_are_no_evidence(pipeline, tail, outcome):
-    result = pipeline(model(f"a = MatMul(x, w) {tail}", most=np.float32(20_000)), dims=LENGTHS)
+    result = pipeline(model(f"a = MatMul(x, w) {tail}", outputs="y", most=np.float32(20_000)), dims=LENGTHS)
     assert result.report.verification.outcome == outcome
     assert "NaN or infinity" in result.report.verification.limitations[0]
 
 
+def test_a_product_that_only_ever_saw_no_rows_is_no_evidence(pipeline):
+    body = """m = ReduceMax<keepdims=0>(x, last) c = Greater(m, high) k = Compress<axis=0>(x, c)
+        p = MatMul(k, w) y = ReduceSum(p, first)"""
+    verification = pipeline(
+        model(body, high=np.float32(50), last=[1], first=[0]), dims=LENGTHS
+    ).report.verification
+    assert (verification.outcome, verification.limitations[0][:13]) == ("inconclusive", "'p' was empty")
+
+
+@pytest.mark.parametrize("dims", [{}, {"new": [1, 2, 5], "past": [0, 8, 40]}])
+def test_sizes_that_depend_on_each_other_need_not_reach_their_ends_in_one_sample(pipeline, dims):
+    body = "all = Concat<axis=0>(cache, x) k = MatMul(all, w) y = Add(k, mask)"
+    decoder = model(body, "float[new,64] x, float[past,64] cache, float[total,1] mask")
+    sizes = [(5, 0), (1, 40)]
+    samples = [{"x": noise(n, 64), "cache": noise(p, 64), "mask": noise(n + p, 1)} for n, p in sizes]
+    verification = pipeline(decoder, samples=samples, dims=dims).report.verification
+    assert verification.outcome == "passed"
+    assert "give ranges that agree" in verification.limitations[0]
+
+
+def test_a_declared_range_is_refused_though_another_comes_from_samples(pipeline):
+    with pytest.raises(InvalidOptionsError, match="'S' at 32, but not at 33"):
+        pipeline(POSITIONS, dims={"S": [4, 16, 64]}, samples=[{"x": noise(b, 8, 64)} for b in (1, 3)])
+
+
 def test_minus_infinity_in_a_masked_output_limits_nothing(pipeline):
-    masked = model("a = MatMul(x, w) y = Add(a, mask)", mask=np.float32([0] + [-np.inf] * 63))
+    masked = model("a = MatMul(x, w) y = Add(a, mask)", mask=np.float32([0, -np.inf] * 32))
     verification = pipeline(masked, dims=LENGTHS).report.verification
     assert (verification.outcome, verification.limitations) == ("passed", ())
 
@@ -134,6 +161,8 @@ def test_an_output_that_is_always_empty_is_no_evidence(pipeline):
         ("b = Cast<to=1>(half)", "fp32"),
         ("i = ArgMax<axis=1>(x) g = Gather(half, i) b = Cast<to=1>(g)", "fp32"),
         ("b = Cast<to=1>(h)", "fp32"),
+        ("g = Neg(half) b = Cast<to=1>(g)", "fp32"),
+        ("i = Cast<to=3>(h) g = Cast<to=10>(i) b = Cast<to=1>(g)", "fp32"),
         ("c = Cast<to=10>(x) g = Mul(c, half) b = Cast<to=1>(g)", "fp16"),
         ("g = Mul(half, half) b = Cast<to=1>(g)", "fp16"),
     ],

@@ -4,6 +4,8 @@ import random
 import re
 import warnings
 
+import numpy as np
+import onnx
 import pytest
 
 from seamline.runtime import load
@@ -120,6 +122,47 @@ def test_a_computed_0_in_a_reshape_copies_the_size(pipeline):
     check(
         pipeline(model(body, "float[?,?] y", m=[37], rest=[-1]), dims=LENGTHS, **CUT), [38, 74], strict=False
     )
+
+
+@pytest.mark.parametrize(
+    "resize",
+    [
+        'v = Concat<axis=0>(scale, same) r = Resize(x, "", v)',
+        "m = Mul(f, scale) k = Cast<to=7>(m) t = Tile(x, many) r = Slice(t, at0, k)",
+    ],
+)
+def test_float_arithmetic_on_a_size_rounds_as_it_does_in_the_model(pipeline, resize):
+    body = f"""n = Shape<end=1>(x) f = Cast<to=1>(n) scale = Div(target, f) {resize} s = Sin(r)
+        h = MatMul(s, w) rows = Shape<end=1>(h) count = Cast<to=1>(rows) y = Add(h, count)"""
+    constants = {"target": np.float32([224]), "same": np.float32([1]), "many": [16, 1]}
+    result = pipeline(model(body, **constants), dims={"S": [16, 64, 300]}, **CUT)
+    assert (result.profile("s").min, result.profile("s").max) == ((223, 8), (224, 8))
+    check(result, [24, 23, 97])
+
+
+def test_int32_arithmetic_on_a_size_may_wrap(pipeline):
+    body = """n = Shape<end=1>(x) i = Cast<to=6>(n) m = Mul(i, large) c = Cast<to=7>(m) p = Greater(c, at0)
+        k = Where(p, at2, at1) r = Slice(x, at0, k) s = Sin(r) y = MatMul(s, w)"""
+    result = pipeline(model(body, large=np.int32([2**24])), dims={"S": [16, 64, 300]}, **CUT)
+    check(result, [100, 200], strict=False)
+
+
+def test_the_shape_that_an_unknown_operator_was_traced_with_is_not_taken_as_fixed(pipeline):
+    traced = model(
+        """n = Shape<end=1>(x) m = Mod(n, period) e = Equal(m, at0) k = Where(e, at2, at1)
+        r = Slice(x, at0, k) t = com.microsoft.Trilu(r) s = Sin(t) y = MatMul(s, w)""",
+        period=[37],
+    )
+    traced.graph.value_info.append(onnx.helper.make_tensor_value_info("t", 1, [1, 8]))
+    check(pipeline(traced, dims=LENGTHS, **CUT), [36, 370], strict=False)
+
+
+def test_a_sequence_of_mixed_ranks_gives_no_rank_though_inference_loses_its_elements(pipeline):
+    body = """u = Unsqueeze(x, at0) both = SequenceConstruct(x, u)
+        mapped = SequenceMap<body = b (float[] p) => (float[] q) { q = Neg(p) }>(both)
+        n = Shape<end=1>(x) m = Mod(n, period) e = Equal(m, at0) c = Cast<to=7>(e) i = Squeeze(c)
+        t = SequenceAt(mapped, i) s = Sin(t) y = MatMul(s, w)"""
+    check(pipeline(model(body, "float[] y", period=[37]), dims=LENGTHS, **CUT), [36, 370])
 
 
 def random_step(draw, n):

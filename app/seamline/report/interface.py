@@ -19,6 +19,7 @@ Tensors = Mapping[str, Tensor]
 
 # How shape inference names a size that does not follow from the inputs' shapes.
 _INNER_SYMBOL = re.compile(r"\b_s\d+\b")
+_TERM = re.compile(r"\w+|\S")
 _AMPERE = 80
 _AMPERE_AND_LATER = f"sm{_AMPERE} and later"
 
@@ -82,7 +83,7 @@ def _output_changes(
     old, new = _outputs(before, old_inputs, infer), _outputs(after, new_inputs, infer)
     followed = set(_input_dims(old_inputs, new_inputs))
     plain = {dim for pair in followed for dim in pair}
-    is_renamed = any(was != now for was, now in followed)
+    renamed = {str(was): str(now) for was, now in followed}
 
     def still_gives(was: Dim, now: Dim) -> bool:
         if was is None or (was, now) in followed:
@@ -92,8 +93,11 @@ def _output_changes(
             return after.kind == "plan"
         if isinstance(was, int) or was in plain:
             return isinstance(was, int) and was == now
-        # A formula cannot be compared with one in other names.
-        return was == now or is_renamed
+        # A formula in renamed dimensions may list its terms in another order.
+        terms = [renamed.get(term, term) for term in _TERM.findall(was)]
+        return was == now or (
+            terms != _TERM.findall(was) and sorted(terms) == sorted(_TERM.findall(str(now)))
+        )
 
     for name in {**old, **new}:
         a, b = old.get(name), new.get(name)
@@ -107,7 +111,7 @@ def _output_changes(
 
 
 def _outputs(report: Report, inputs: Tensors, infer: bool) -> Tensors:
-    """As declared, with inference filling the gaps. A size that does not follow from the inputs is None."""
+    """As inferred, and else as declared. A size that does not follow from the inputs is None."""
     symbols = {dim for tensor in inputs.values() for dim in tensor.shape or ()}
     inferred = {tensor.name: tensor for part in report.partitions for tensor in part.outputs} if infer else {}
     is_overridden = [tensor.shape for tensor in inputs.values()] != [t.shape for t in report.model.inputs]
@@ -121,7 +125,7 @@ def _outputs(report: Report, inputs: Tensors, infer: bool) -> Tensors:
             known = tuple(None if _INNER_SYMBOL.search(str(dim)) else dim for dim in found.shape)
             if is_overridden or shape is None or len(shape) != len(known):
                 shape = known
-            shape = tuple(b if a is None else a for a, b in zip(shape, known, strict=True))
+            shape = tuple(a if b is None else b for a, b in zip(shape, known, strict=True))
         dtype = found.dtype if tensor.dtype == "unknown" else tensor.dtype
         outputs[tensor.name] = Tensor(name=tensor.name, dtype=dtype, shape=shape)
     return outputs

@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +18,14 @@ from seamline.graph.shapes.symbols import Dim, Dims, Symbols
 Contents: TypeAlias = npt.NDArray[Any]
 
 MAX_ELEMENTS = 64
+
+_ARITHMETIC = frozenset({"Cast", "Add", "Sub", "Mul", "Div", "Neg", "Range", "ReduceProd", "ReduceSum"})
+_SIGNIFICANT_BITS = {
+    ir.DataType.BFLOAT16: 8,
+    ir.DataType.FLOAT16: 11,
+    ir.DataType.FLOAT: 24,
+    ir.DataType.DOUBLE: 53,
+}
 
 
 class UnknownError(Exception):
@@ -79,15 +86,7 @@ def of_constant(tensor: ir.TensorProtocol) -> Contents | None:
     numbers = [float(item) for item in array.flat]
     if not all(map(math.isfinite, numbers)):
         return None
-    return as_contents([_as_ratio(number, array.dtype) for number in numbers], array.shape)
-
-
-def _as_ratio(number: float, dtype: np.dtype[Any]) -> Dim:
-    """A float32 1/3 means a third: ONNX Runtime's own float arithmetic rounds the product back."""
-    ratio = Fraction(number).limit_denominator(10**5)
-    if float(dtype.type(float(ratio))) != number:
-        ratio = Fraction(number)
-    return int(ratio) if ratio.denominator == 1 else sympy.Rational(ratio)
+    return as_contents([int(n) if n.is_integer() else sympy.Rational(n) for n in numbers], array.shape)
 
 
 def compute(operands: Operands, dims: Sequence[int]) -> Contents | None:
@@ -97,9 +96,23 @@ def compute(operands: Operands, dims: Sequence[int]) -> Contents | None:
         return None
     try:
         items = np.asarray(rule(operands, dims), dtype=object).flat
-        return as_contents([operands.symbols.canonical(item) for item in items], dims)
-    except (UnknownError, ValueError, IndexError, ZeroDivisionError):
+        dtype = operands.node.outputs[0].dtype if operands.node.op_type in _ARITHMETIC else None
+        return as_contents(
+            [operands.symbols.canonical(as_type(operands.symbols, i, dtype)) for i in items], dims
+        )
+    except (UnknownError, ValueError, IndexError, ZeroDivisionError, OverflowError):
         return None
+
+
+def as_type(symbols: Symbols, number: Dim, dtype: ir.DataType | None) -> Dim:
+    """An exact result, as this type holds it. Raises `UnknownError` where it may wrap or overflow."""
+    if dtype in (None, ir.DataType.BOOL, ir.DataType.INT64):
+        return number
+    if dtype in _SIGNIFICANT_BITS and (dtype.bitwidth > 16 or symbols.fits(number, -(2**15), 2**15)):
+        return symbols.rounded(number, _SIGNIFICANT_BITS[dtype])
+    if dtype.is_integer() and symbols.fits(number, int(dtype.min), int(dtype.max)):
+        return number
+    raise UnknownError
 
 
 def floor_divide(a: Dim, b: Dim) -> Dim:
@@ -111,7 +124,7 @@ def floor_divide(a: Dim, b: Dim) -> Dim:
 def _truncate(symbols: Symbols, number: Dim) -> Dim:
     if isinstance(number, int) or number.is_integer:
         return number
-    down, up = sympy.floor(number), sympy.ceiling(number)
+    down, up = symbols.to_integer(sympy.floor, number), symbols.to_integer(sympy.ceiling, number)
     if (negative := symbols.is_negative(number, in_range=True)) is None:
         return down + symbols.apply("less", number, 0) * (up - down)
     return up if negative else down
@@ -148,14 +161,7 @@ def _cast(operands: Operands, a: Dim) -> Dim:
     dtype = operands.node.outputs[0].dtype
     if dtype == ir.DataType.BOOL:
         return 1 - operands.symbols.apply("equal", a, 0)
-    result = a if _is_float(operands) else _truncate(operands.symbols, a)
-    if dtype is not None and dtype.bitwidth < 32:
-        # A narrow type wraps or rounds what it cannot hold.
-        most = 2 ** (dtype.bitwidth // 2) if dtype.is_floating_point() else int(dtype.max)
-        for outside in ((result, "<", 0), (result, ">", most), (result, "distinct", sympy.floor(result))):
-            if not operands.symbols.never(outside):
-                raise UnknownError
-    return result
+    return a if _is_float(operands) else _truncate(operands.symbols, a)
 
 
 def _clip(operands: Operands, _: Sequence[int]) -> Any:
@@ -229,8 +235,8 @@ RULES: dict[str, Callable[[Operands, Sequence[int]], Any]] = {
     "Mod": _elementwise(_remainder),
     "Neg": _elementwise(lambda _, a: -a),
     "Abs": _elementwise(lambda o, a: o.symbols.apply("max", a, -a)),
-    "Floor": _elementwise(lambda _, a: sympy.floor(a)),
-    "Ceil": _elementwise(lambda _, a: sympy.ceiling(a)),
+    "Floor": _elementwise(lambda o, a: o.symbols.to_integer(sympy.floor, a)),
+    "Ceil": _elementwise(lambda o, a: o.symbols.to_integer(sympy.ceiling, a)),
     "Min": _elementwise(_extreme("min")),
     "Max": _elementwise(_extreme("max")),
     "Equal": _elementwise(lambda o, a, b: o.symbols.apply("equal", a, b)),

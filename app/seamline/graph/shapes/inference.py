@@ -178,9 +178,11 @@ class Inference:
             return None
         # An earlier analysis of this graph wrote its symbols' names in place of the author's.
         named = {str(symbol): symbol for symbol in self._named.values()} | self._named
+        # A fixed size may be only that of the input that the model was traced on.
+        sizes = [dim if isinstance(dim, int) and dim >= 0 else None for dim in value.shape]
+        fixed = [Fresh(estimate=size) if size is None or self.symbols.roots else size for size in sizes]
         return [
-            (dim if dim >= 0 else Fresh()) if isinstance(dim, int) else named.get(dim.value) or Fresh()
-            for dim in value.shape
+            named.get(getattr(dim, "value", ""), own) for dim, own in zip(value.shape, fixed, strict=True)
         ]
 
     def _cause(self, node: ir.Node) -> str | None:
@@ -205,6 +207,8 @@ class Inference:
         name = name_of(output)
         if output.type is not None and not is_tensor(output):
             self.dims[output] = None
+            if self._sequences.mixes_ranks(output) or self._may_vary_rank(node):
+                self.varying_rank.add(output)
             return
         if sketch is None and self._may_vary_rank(node):
             self.varying_rank.add(output)
@@ -237,7 +241,7 @@ class Inference:
         if not all(isinstance(dim, int) for dim in lengths):
             return True
         inner = (value for body in bodies(node) for value in body.outputs)
-        return self._sequences.mixes_ranks(node) or not self.varying_rank.isdisjoint((*reads(node), *inner))
+        return not self.varying_rank.isdisjoint((*reads(node), *inner))
 
     def _is_described(self, value: ir.Value | None) -> bool:
         return value is None or self.dims.get(value) is not None or bool(value.type and not is_tensor(value))

@@ -68,7 +68,7 @@ class ObservedRuns:
             if isinstance(dim, Fresh) and dim.limit is None:
                 constant = not by_data and len(runs) > 1 and len({size for size, _ in seen}) == 1
                 estimate = seen[0][0] if constant else self._fit(seen, not by_data)
-                dim = dim if estimate is None else Fresh(estimate=estimate)
+                dim = dim if estimate is None and dim.estimate is None else Fresh(estimate=estimate)
             result.append(dim)
         return result
 

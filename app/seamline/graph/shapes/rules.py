@@ -15,7 +15,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 import sympy
 
-from seamline.graph.shapes.contents import Operands, UnknownError, floor_divide, of_constant
+from seamline.graph.shapes.contents import Operands, UnknownError, as_type, floor_divide, of_constant
 from seamline.graph.shapes.symbols import Dim, Dims, Symbols
 
 _TO_THE_END = 2**31 - 1
@@ -151,7 +151,8 @@ def _range(o: Operands) -> list[Sketch]:
     if any(contents is None for contents in o.contents) or o.array(2).flat[0] == 0:
         return [[Fresh()]]
     start, limit, delta = (o.array(index).flat[0] for index in range(3))
-    return [[o.symbols.apply("max", sympy.ceiling(sympy.sympify(limit - start) / delta), 0)]]
+    span = as_type(o.symbols, limit - start, o.node.outputs[0].dtype)
+    return [[o.symbols.apply("max", o.symbols.to_integer(sympy.ceiling, sympy.sympify(span) / delta), 0)]]
 
 
 def _tile(o: Operands) -> list[Sketch]:
@@ -164,6 +165,11 @@ def _constant_of_shape(o: Operands) -> list[Sketch]:
     return [_unknown_like(o.shape(0)[0]) if o.contents[0] is None else list(o.array(0).flat)]
 
 
+def _scaled(symbols: Symbols, size: Dim, scale: Dim) -> Dim:
+    """ONNX Runtime multiplies in float32."""
+    return symbols.to_integer(sympy.floor, as_type(symbols, size * scale, ir.DataType.FLOAT))
+
+
 def _resize(o: Operands) -> list[Sketch]:
     source = o.shape(0)
     dims: list[Dim | Fresh] = list(source)
@@ -174,7 +180,7 @@ def _resize(o: Operands) -> list[Sketch]:
     known = o.contents[index] is not None and (stretched if sized else not cropped)
     for position, axis in enumerate(o.node.attributes.get_ints("axes", range(len(dims)))):
         given = o.array(index).flat[position] if known else None
-        dims[axis] = Fresh() if given is None else given if sized else sympy.floor(source[axis] * given)
+        dims[axis] = Fresh() if given is None else given if sized else _scaled(o.symbols, source[axis], given)
     return [dims]
 
 
@@ -184,7 +190,7 @@ def _upsample(o: Operands) -> list[Sketch]:
     scales = of_constant(ir.tensor(o.node.attributes.get_floats("scales", ()), ir.DataType.FLOAT))
     if scales is None:
         raise UnknownError
-    return [[sympy.floor(dim * scale) for dim, scale in zip(o.shape(0), scales.flat, strict=True)]]
+    return [[_scaled(o.symbols, dim, scale) for dim, scale in zip(o.shape(0), scales.flat, strict=True)]]
 
 
 def _top_k(o: Operands) -> list[Sketch]:

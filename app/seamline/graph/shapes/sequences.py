@@ -42,8 +42,8 @@ class Sequences:
             pass
         return None
 
-    def mixes_ranks(self, node: ir.Node) -> bool:
-        elements = self._elements.get(node.inputs[0]) if node.op_type == "SequenceAt" else None
+    def mixes_ranks(self, sequence: ir.Value) -> bool:
+        elements = self._elements.get(sequence)
         return elements is not None and len(set(map(len, elements.shapes))) > 1
 
     def _made(self, o: Operands) -> _Elements:

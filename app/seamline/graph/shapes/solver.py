@@ -25,6 +25,11 @@ _FORMS = {
     "less": "(ite (< {0} {1}) 1 0)",
     "same": "{0}",
 }
+# All that Z3 is told of rounding: it moves a number little, and never past an integer that the format holds.
+_ROUNDED = (
+    "(and (<= (* {2} (abs (- {0} {1}))) (abs {1})) "
+    "(=> (<= (abs {1}) {2}) (<= (to_int {1}) {0} (- (to_int (- {1}))))))"
+)
 
 
 class UndecidedError(Exception):
@@ -43,13 +48,20 @@ class Claim:
         ]
 
     def define(self, symbol: sympy.Symbol, operation: str, arguments: tuple[Any, ...]) -> None:
-        value = _FORMS[operation].format(*map(self._term, arguments))
+        terms = list(map(self._term, arguments))
         name = self._names[symbol] = f"s{len(self._names)}"
-        sort = "Int" if symbol.is_integer else "Real"
-        self._lines.append(f"(declare-const {name} {sort}) (assert (= {name} {value}))")
+        if operation == "round":
+            fact = _ROUNDED.format(name, terms[0], 2 ** arguments[1])
+        else:
+            fact = f"(= {name} {_FORMS[operation].format(*terms)})"
+        self._lines.append(f"(declare-const {name} {'Int' if symbol.is_integer else 'Real'}) (assert {fact})")
 
     def require(self, left: Any, relation: str, right: Any) -> None:
         self._lines.append(f"(assert ({relation} {self._term(left)} {self._term(right)}))")
+
+    def exclude(self, point: Mapping[sympy.Symbol, int]) -> None:
+        pairs = (f"(= {self._names[root]} {self._term(value)})" for root, value in point.items())
+        self._lines.append(f"(assert (not (and true {' '.join(pairs)})))")
 
     def solve(self) -> dict[sympy.Symbol, int] | None:
         """Values of the roots at which the claim holds, or None if there are none."""

@@ -27,14 +27,26 @@ LARGEST_SIZE = 2**31 - 1
 _PROBES = 32
 _PROBE_SIZES = (*range(1, 13), 17, 24, 33, 64, 101, 257, 1000, 4099, 30_011, 2**20 + 7, 2**24)
 _LONGEST_EXPRESSION = 80
+_POWERS_OF_TWO = frozenset(2**power for power in range(11))
 _OPERATIONS: dict[str, Callable[..., Number]] = {
     "min": min,
     "max": max,
     "broadcast": lambda a, b: a and b and max(a, b),
     "equal": lambda a, b: int(a == b),
     "less": lambda a, b: int(a < b),
+    "round": lambda a, bits: _rounded(Fraction(a), bits),
     "same": lambda a: a,
 }
+_RELATIONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "=": operator.eq,
+    "distinct": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
+# Z3 knows only limits on rounding, so it may offer a point at which the claim does not really hold.
+_MOST_FALSE_POINTS = 16
 
 
 @dataclass(frozen=True)
@@ -140,6 +152,32 @@ class Symbols:
                 self.comparisons[a - b] = None
         return self._defined[key]
 
+    def rounded(self, dim: Dim, bits: int) -> Dim:
+        """To a float with this many significant bits. In float32, 23 * (224 / 23) is less than 224."""
+        if isinstance(dim, int) or dim.is_Rational:
+            return self.canonical(sympy.Rational(_rounded(Fraction(str(dim)), bits)))
+        above, below = dim.as_numer_denom()
+        if above.is_integer and below in _POWERS_OF_TWO and self.fits(above, -(2**bits), 2**bits):
+            return dim
+        if (key := ("round", (self.canonical(dim), bits))) not in self._defined:
+            self._defined[key] = self._define(*key)
+        return self._defined[key]
+
+    def to_integer(self, function: Callable[[Dim], Dim], dim: Dim) -> Dim:
+        """`sympy.floor` or `sympy.ceiling`, without the roundings that are proven to change nothing."""
+        plain = dim
+        for symbol in reversed(self._defined_in([dim])):
+            operation, arguments = self._definitions[symbol]
+            plain = sympy.sympify(plain).subs(symbol, arguments[0]) if operation == "round" else plain
+        same = plain is dim or self.never((function(dim), "distinct", function(plain)), in_range=True)
+        return function(plain if same else dim)
+
+    def fits(self, dim: Dim, least: int, most: int) -> bool:
+        """Within the job's ranges. A size that has no range is taken to fit a type of 24 bits or more."""
+        if most >= 2**24 and any(self._ranges[root] == self._domain[root] for root in self.roots_of(dim)):
+            return True
+        return self.never((dim, "<", least), in_range=True) and self.never((dim, ">", most), in_range=True)
+
     def broadcast(self, a: Dim, b: Dim) -> Dim | None:
         """None where the two cannot broadcast."""
         if a == b or b == 1:
@@ -165,15 +203,22 @@ class Symbols:
         return self._proofs[key]
 
     def solve(self, relations: Sequence[Relation], box: Box) -> dict[sympy.Symbol, int] | None:
-        """Values of the roots in `box` at which all relations hold, if any. Raises `UndecidedError`."""
+        """Values of the roots in `box` at which all relations may hold, if any. Raises `UndecidedError`."""
         sides = [side for left, _, right in relations for side in (left, right)]
         roots = sorted(frozenset().union(*map(self.roots_of, sides)), key=self._order.__getitem__)
         claim = Claim({root: box[root] for root in roots})
-        for symbol in self._defined_in(sides):
+        for symbol in (steps := self._defined_in(sides)):
             claim.define(symbol, *self._definitions[symbol])
         for relation in relations:
             claim.require(*relation)
-        return claim.solve()
+        for _ in range(_MOST_FALSE_POINTS):
+            if (point := claim.solve()) is None:
+                return None
+            values = self._at(point, steps)
+            if all(_RELATIONS[name](_value(a, values), _value(b, values)) for a, name, b in relations):
+                break
+            claim.exclude(point)
+        return point
 
     def is_negative(self, dim: Dim, *, in_range: bool = False) -> bool | None:
         """None where it depends."""
@@ -197,14 +242,7 @@ class Symbols:
         """A function from the values of `roots_of(dim)` to the value of `dim`."""
         steps, roots = self._defined_in([dim]), self.roots_of(dim)
 
-        def evaluate(bindings: Mapping[sympy.Symbol, int]) -> int:
-            point: dict[sympy.Symbol, Number] = {root: bindings[root] for root in roots}
-            for symbol in steps:
-                operation, arguments = self._definitions[symbol]
-                point[symbol] = _OPERATIONS[operation](*(_value(argument, point) for argument in arguments))
-            return math.floor(_value(dim, point))
-
-        return evaluate
+        return lambda bindings: math.floor(_value(dim, self._at({r: bindings[r] for r in roots}, steps)))
 
     def label(self, dim: Dim) -> int | str:
         """For people and for files: an input's dimension keeps the name that its author gave it."""
@@ -245,6 +283,15 @@ class Symbols:
             point[symbol] = _OPERATIONS[operation](*(_value(argument, point) for argument in arguments))
         return symbol
 
+    def _at(
+        self, roots: Mapping[sympy.Symbol, int], steps: Iterable[sympy.Symbol]
+    ) -> dict[sympy.Symbol, Number]:
+        point: dict[sympy.Symbol, Number] = dict(roots)
+        for symbol in steps:
+            operation, arguments = self._definitions[symbol]
+            point[symbol] = _OPERATIONS[operation](*(_value(argument, point) for argument in arguments))
+        return point
+
     def _defined_in(self, dims: Iterable[Dim]) -> list[sympy.Symbol]:
         """The defined symbols that these rest on, each after those that it uses."""
         needed: set[sympy.Symbol] = set()
@@ -258,6 +305,11 @@ class Symbols:
 
     def _fingerprint(self, dim: Dim) -> tuple[Number, ...]:
         return tuple(_value(dim, point) for point in self._points)
+
+
+def _rounded(number: Fraction, bits: int) -> Fraction:
+    unit = Fraction(2) ** (math.frexp(number)[1] - bits)
+    return round(number / unit) * unit
 
 
 def _power(base: Number, exponent: Number) -> Number:

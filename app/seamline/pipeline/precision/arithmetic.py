@@ -15,6 +15,11 @@ from seamline.schema.options import Precision
 _FINEST_FIRST: tuple[Precision, ...] = ("fp32", "fp16", "bf16")
 _HALVES: dict[ir.DataType | None, Precision] = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
 _CASTS = ("Cast", "CastLike")
+_EXACT = MOVES.union(
+    (*_CASTS, "Constant", "ConstantOfShape", "Shape", "Neg", "Abs", "Sign", "Relu", "Floor", "Ceil", "Round"),
+    ("Min", "Max", "Clip", "ReduceMin", "ReduceMax", "MaxPool", "TopK", "OneHot"),
+)
+_HELD_EXACTLY = (ir.DataType.BOOL, ir.DataType.INT4, ir.DataType.UINT4, ir.DataType.INT8, ir.DataType.UINT8)
 
 
 def arithmetic_of(
@@ -45,11 +50,11 @@ def chained_arithmetic(partitions: Iterable[PlannedPartition], uploaded: ir.Grap
 
 
 def _computes(node: ir.Node) -> bool:
-    return node.op_type not in MOVES and node.op_type not in (*_CASTS, "Constant", "ConstantOfShape", "Shape")
+    return node.op_type not in _EXACT
 
 
 def _rounds_to(node: ir.Node) -> list[Precision]:
     halves = [_HALVES[value.dtype] for value in node.outputs if value.dtype in _HALVES]
     if node.op_type in _CASTS and (source := node.inputs[0]) is not None:
-        return halves if source.dtype not in (node.outputs[0].dtype, ir.DataType.BOOL) else []
+        return halves if source.dtype not in (node.outputs[0].dtype, *_HELD_EXACTLY) else []
     return halves if _computes(node) and not bodies(node) else []

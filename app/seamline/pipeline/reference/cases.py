@@ -22,14 +22,14 @@ from seamline.errors import (
     SamplesNeededError,
 )
 from seamline.graph.analysis import Analysis
-from seamline.graph.edges import name_of
+from seamline.graph.edges import name_of, reads
 from seamline.graph.samples import Sample
 from seamline.pipeline.cpu.parallelism import Parallelism, cost_of
 from seamline.pipeline.cpu.sessions import AllocationError, CpuSession, Tensors
 from seamline.pipeline.job import Job
 from seamline.pipeline.ranges.bounds import Bounds
 from seamline.pipeline.ranges.inputs import bind
-from seamline.pipeline.reference.coverage import Census, Gap, unchecked_values
+from seamline.pipeline.reference.coverage import Census, Gap, always_empty, behind_outputs, unchecked_values
 from seamline.pipeline.reference.generate import Attempt, Generator
 from seamline.pipeline.reference.points import MOST_THRESHOLDS, Point, Sizes, Space, describe, key_of
 from seamline.pipeline.reference.rejection import refusal
@@ -38,7 +38,7 @@ from seamline.schema.report import Case
 _NODE_FAILS = re.compile(
     r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message: "
 )
-_SOURCE_LINE = re.compile(r"\S+\.(?:h|cc):\d+ .*? was false\. ")
+_SOURCE_LINE = re.compile(r"\S+\.(?:h|cc):\d+ (?:.*? was false\. |.*?\) (?=Failed))")
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +84,7 @@ class Cases:
         self._spaces = [Space(number, analysis.symbols, *profile) for number, profile in profiles]
         self._sampled = [self._sizes_of(sample) for sample in job.samples]
         self._gaps: list[Gap] = []
+        self._judged = behind_outputs(analysis)
 
     def run(self, session: CpuSession, parallelism: Parallelism) -> Outcome:
         """Raises `InputError` for a sample or a range that the model cannot run, and `MemoryLimitError`."""
@@ -107,7 +108,7 @@ class Cases:
         if not ran:
             raise self._request_for_inputs(trials[0])
         ends = [space.at(end) for space in self._spaces for end in ("min", "max")]
-        gaps = [*self._gaps, *_rejections(trials), *self._blind_spots(ran, ends)]
+        gaps = [*self._gaps, *_rejections(trials, [sizes for sizes, _ in ran]), *self._blind_spots(ran, ends)]
         return Outcome(
             runs=[run for _, run in ran],
             skipped=[self._skipped(trial) for trial in trials if trial.run is None],
@@ -176,7 +177,7 @@ class Cases:
                     trial.errors += [] if number else [error]
                     continue
                 # NaN equals NaN, so tamer inputs are tried until all is finite.
-                counts = map(Census.of, run.outputs.values())
+                counts = map(Census.of, self._floats(run).values())
                 if (share := min((c.finite / c.size for c in counts if c.size), default=1)) > best:
                     best, trial.run, trial.sizes, trial.is_uniform = share, run, sizes, attempt.is_uniform
                 if share == 1:
@@ -202,7 +203,7 @@ class Cases:
             )
         if self._job.options.override_inputs and "Reshape" in trial.error:
             raise InvalidOptionsError(f"override_inputs: the model does not take these shapes. {trial.error}")
-        if not point.profile.is_declared or len({error.detail for error in trial.errors}) > 1:
+        if len({error.detail for error in trial.errors}) > 1 or self._rests_on_samples(trial):
             return
 
         def runs(sizes: Sizes) -> bool:
@@ -217,21 +218,38 @@ class Cases:
         if error := refusal(point, trial.error, accepted, runs, self._job.space):
             raise error
 
+    def _rests_on_samples(self, trial: _Trial) -> bool:
+        """Whether the failing node reads a size whose range came from samples, and may not fit the others."""
+        analysis, spans = self._analysis, trial.point.profile.spans
+        observed = {key for key, span in spans.items() if span.source == "observed"}
+        named = _NODE_FAILS.search(trial.errors[0].detail)
+        node = next((node for node in analysis.model.graph if named and node.name == named[2]), None)
+        if node is None:
+            return bool(observed)
+        known = (analysis.contents.get(value) for value in reads(node))
+        sizes = [
+            *(dim for value in reads(node) for dim in analysis.dims.get(value) or ()),
+            *(item for contents in known if contents is not None for item in contents.flat),
+        ]
+        roots = (analysis.symbols.roots[root] for size in sizes for root in analysis.symbols.roots_of(size))
+        return bool(observed) and any(key_of(root) in observed or key_of(root) not in spans for root in roots)
+
     def _skipped(self, trial: _Trial) -> Case:
         feeds = next(first.feeds for point, first in self._points if point is trial.point)
         return _case(trial.point.name, "generated", feeds, f"The model rejects it: {trial.error}")
 
     def _blind_spots(self, ran: Sequence[tuple[Sizes, Run]], ends: Sequence[Sizes]) -> Iterator[Gap]:
-        found = [(sizes, unchecked_values(r.case.name, r.outputs, is_end=sizes in ends)) for sizes, r in ran]
+        found = [
+            (sizes, unchecked_values(r.case.name, self._floats(r), is_end=sizes in ends)) for sizes, r in ran
+        ]
         # Of several samples at one end, one that tells is enough.
         told = [sizes for sizes, gap in found if gap is None or not gap.is_decisive]
         gaps = [Gap(gap.text, gap.is_decisive and sizes not in told) for sizes, gap in found if gap]
         yield from sorted(gaps, key=lambda gap: not gap.is_decisive)[:2]
-        for value in self._analysis.model.graph.outputs:
-            name, by_data = name_of(value), self._analysis.shape_class(value) == "data_dependent"
-            if by_data and not any(Census.of(run.outputs[name]).size for _, run in ran):
-                text = f"'{name}' was empty on every input, so none of its values was compared."
-                yield Gap(f"{text} Send samples on which the model gives some.", is_decisive=True)
+        yield from filter(None, [always_empty(self._analysis, [run.inner for _, run in ran])])
+
+    def _floats(self, run: Run) -> Tensors:
+        return {name: run.inner[name] for name in self._judged if name in run.inner}
 
     def _request_for_inputs(self, rejected: _Trial) -> InputError:
         bounds = self._spaces[0].bounds
@@ -251,7 +269,7 @@ class Cases:
         )
 
 
-def _rejections(trials: Sequence[_Trial]) -> Iterator[Gap]:
+def _rejections(trials: Sequence[_Trial], reached: Sequence[Sizes]) -> Iterator[Gap]:
     """Of the thresholds, only the first that could not be run."""
     missed = [trial for trial in trials if trial.point.kind == "threshold" and not trial.run]
     for trial in (*(trial for trial in trials if trial.point.kind != "threshold"), *missed[:1]):
@@ -259,7 +277,10 @@ def _rejections(trials: Sequence[_Trial]) -> Iterator[Gap]:
         is_end = any(wanted == point.profile.at(end) for end in ("min", "max"))
         text = f"The model rejects the generated input '{point.name}' ({describe(wanted)})"
         if not trial.run:
-            yield Gap(f"{text}, so nothing was compared there. {trial.error} Send such a sample.", is_end)
+            # Sizes that depend on each other may reach their ends only one at a time.
+            is_new = any(all(sizes.get(key) != size for sizes in reached) for key, size in wanted.items())
+            advice = "Send such a sample or, if no valid input has those sizes, give ranges that agree."
+            yield Gap(f"{text}, so nothing was compared there. {trial.error} {advice}", is_end and is_new)
         elif trial.sizes != wanted:
             yield Gap(f"{text}, so other sizes were checked ({describe(trial.sizes)}). {trial.error}")
         elif is_end and trial.is_uniform and trial.errors:

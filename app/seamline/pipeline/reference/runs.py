@@ -15,6 +15,7 @@ from seamline.pipeline.cpu.sessions import CpuSession, Tensors
 from seamline.pipeline.job import Job
 from seamline.pipeline.ranges.bounds import Bounds
 from seamline.pipeline.reference.cases import Cases, Outcome, Run, plain
+from seamline.pipeline.reference.coverage import behind_outputs
 from seamline.pipeline.reference.observe import Watch
 
 
@@ -25,7 +26,7 @@ class Reference:
         """Runs every case, and records `watch` in the same pass. Raises for inputs that cannot work."""
         self._made = {value.name for node in job.source.graph for value in node.outputs}
         self._outputs = [name_of(value) for value in job.source.graph.outputs]
-        self.watch = watch.among(self._made)
+        self.watch = Watch([*watch.tensors, *behind_outputs(analysis)], watch.shapes).among(self._made)
         self.parallelism = parallelism = job.parallelism(analysis, bounds)
         self._open = functools.partial(job.sessions.open, job.source, parallelism=parallelism)
         self._adding = threading.Lock()
