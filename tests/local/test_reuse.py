@@ -1,4 +1,5 @@
 import gzip
+import hashlib
 import json
 import os
 import shutil
@@ -59,6 +60,7 @@ def artifacts(report, folder):
 def test_a_second_run_gets_the_first_one_s_artifacts_whatever_became_of_them(model, out, tmp_path):
     first = seamline.optimize(model, out, OPTIONS)
     made = artifacts(first, out)
+    assert first.source_sha256 == hashlib.sha256(model.read_bytes()).hexdigest()
     assert (is_reused(first), first.reused, set(made)) == (False, (), {"bundle.zip", "partitioned.onnx"})
     for name in ("renamed.onnx", "again.onnx"):
         with (out / "bundle.zip").open("r+b") as bundle:

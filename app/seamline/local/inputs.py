@@ -18,6 +18,8 @@ from seamline.schema.config import PipelineConfig
 
 # The key under which a tensor names its file. A model without these bytes has no external data.
 _LOCATION_KEY = b"location"
+# Stands for the name of a file that was given itself, which does not count.
+_GIVEN = ""
 
 
 class InputFiles:
@@ -27,6 +29,11 @@ class InputFiles:
         self._files = files
         self._statuses = self._current_statuses()
         self.digests = {name: _digest(path) for name, path in files.items()}
+
+    @property
+    def sha256(self) -> str | None:
+        """Of the file that was given. None for a folder."""
+        return self.digests[_GIVEN][0] if _GIVEN in self.digests else None
 
     def have_changed(self) -> bool:
         try:
@@ -58,7 +65,7 @@ def sample_files(task: Task) -> InputFiles:
 def _files_at(path: Path, task: Task) -> dict[str, Path]:
     """A folder counts whole, but for the job's own scratch files: it may hold the output folder."""
     if not path.is_dir():
-        return {"": path}
+        return {_GIVEN: path}
     folder, scratch, most = path.resolve(), task.workspace.parent, task.config.max_archive_members
     inside = (each for each in folder.rglob("*") if not each.is_relative_to(scratch))
     files = {each.relative_to(folder).as_posix(): each for each in itertools.islice(inside, most + 1)}

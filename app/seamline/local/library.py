@@ -88,13 +88,13 @@ def _run(
 
 
 def _result(task: Task, settings: LocalSettings, on_progress: Callable[[Progress], None] | None) -> Report:
-    # The runner warms up while the job's files are hashed.
+    cache = _open_cache(task, settings)
+    if cache and (report := cache.restore_result()):
+        if on_progress:
+            on_progress(Progress(stage="package", fraction=1, message="Reusing an earlier run's result"))
+        return report
+    task = task.model_copy(update={"source_sha256": cache.model_sha256 if cache else None})
     with Runner(task.config) as runner:
-        cache = _open_cache(task, settings)
-        if cache and (report := cache.restore_result()):
-            if on_progress:
-                on_progress(Progress(stage="package", fraction=1, message="Reusing an earlier run's result"))
-            return report
         report = runner.run(task, on_progress=on_progress, cache=cache)
     if cache:
         cache.store_result(report)

@@ -40,6 +40,7 @@ class JobCache:
         options = check_backends(task.options, task.config)
         device = in_background(_device, task.config)
         self._inputs = model, samples = model_files(task), sample_files(task)
+        self.model_sha256 = model.sha256
         self._versions = installed_versions(task.config) | _plugin_versions(options.backends)
         backends = {name: registry.find(name).version() for name in options.backends}
         request = request_key(model.digests, samples.digests, options)
@@ -86,7 +87,7 @@ class JobCache:
         self._files.put(self._key, self._report_file)
 
     def _artifacts(self, report: Report) -> dict[str, Path]:
-        """By key. `report` is what the report's file holds."""
+        """By key. The report's file must hold `report`."""
         owner = sha256_of(self._report_file)
         return {digest(self._key, owner, name): self._task.output / name for name in report.artifact_bytes}
 
