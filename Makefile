@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+LOWEST := .cache/lowest
 
-.PHONY: setup demo test lint lock
+.PHONY: setup demo test test-lowest lint lock
 
 setup: $(READY)
 
@@ -17,6 +18,13 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# Needs uv. The tests on the oldest release of each dependency that pyproject.toml allows.
+test-lowest:
+	uv venv --clear --seed --quiet --python $(PYTHON) $(LOWEST)
+	uv pip compile pyproject.toml --resolution lowest-direct --python $(LOWEST) --quiet --output-file $(LOWEST)/versions.txt
+	uv pip install --python $(LOWEST) --quiet --constraint $(LOWEST)/versions.txt --group dev --editable .
+	$(LOWEST)/bin/python -m pytest $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
