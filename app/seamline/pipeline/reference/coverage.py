@@ -60,11 +60,7 @@ def behind_outputs(analysis: Analysis) -> list[str]:
     found, stack, seen = [name_of(value) for value in outputs], list(outputs), set()
     while stack:
         value = stack.pop()
-        if (
-            value in seen
-            or (node := value.producer()) is None
-            or node.op_type in ("Shape", "Size", "IsNaN", "IsInf")
-        ):
+        if value in seen or (node := value.producer()) is None or node.op_type in ("Shape", "Size"):
             continue
         seen.add(value)
         if value.dtype is None or value.dtype.is_floating_point():
