@@ -37,7 +37,7 @@ class HalfPrecision:
         job, partitions, constraints = self._job, candidate.partitions, candidate.placement.constraints
         label, misses = job.options.precision.upper(), constraints.precision_misses
         job.log.say(f"Converting to {label}")
-        evidence = functools.cache(lambda: _evidence(job, partitions, self._reference.result()))
+        evidence = functools.cache(lambda: _evidence(job, partitions, self._reference))
         for share in () if constraints.precision_failure else _SHARES:
             lowered = []
             for partition in partitions:
@@ -63,19 +63,28 @@ class HalfPrecision:
         return dataclasses.replace(candidate, notes=[f"FP32 is kept, since {label} {cause}"])
 
 
-def _evidence(job: Job, partitions: Sequence[PlannedPartition], reference: Reference) -> Evidence:
+def _evidence(job: Job, partitions: Sequence[PlannedPartition], pending: Future[Reference]) -> Evidence:
     """Each case's feeds hold every partition's FP32 results, also tensors that rewrites brought in."""
-    analysed = partitions[0].analysed
-    cases = [Case(run.feeds, SAMPLE_MARGIN if job.samples else NOISE_MARGIN) for run in reference.runs]
+    graph = partitions[0].analysed.model.graph
+    bounds, reference = magnitudes(graph), pending.result()
+    boundary = [name_of(value) for partition in partitions for value in partition.group.outputs]
+    cases = [
+        Case(feeds, SAMPLE_MARGIN if job.samples else NOISE_MARGIN) for feeds in reference.tensors(boundary)
+    ]
     tried: list[Case] = []
     if cases and not job.samples:
-        largest = max((case.feeds for case in cases), key=cost_of)
-        tried += probes(analysed.model.graph, reference.usual.feeds, largest, job.options.seed)
+        largest = max((run.feeds for run in reference.runs), key=cost_of)
+        tried += probes(graph, reference.usual.feeds, largest, job.options.seed)
     for partition in partitions if cases else ():
-        session = job.sessions.open(partition.exact)
-        cases = [dataclasses.replace(case, feeds={**case.feeds, **session.run(case.feeds)}) for case in cases]
-        tried = list(_carried(tried, session))
-    return Evidence([*cases, *tried], magnitudes(analysed.model.graph), bool(job.samples))
+        is_known = all(value.name in cases[0].feeds for value in partition.group.outputs)
+        if tried or not is_known:
+            session = job.sessions.open(partition.exact)
+            tried = list(_carried(tried, session))
+        if not is_known:
+            cases = [
+                dataclasses.replace(case, feeds={**session.run(case.feeds), **case.feeds}) for case in cases
+            ]
+    return Evidence([*cases, *tried], bounds, bool(job.samples))
 
 
 def _carried(probes: Sequence[Case], session: CpuSession) -> Iterator[Case]:

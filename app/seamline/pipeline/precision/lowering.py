@@ -71,11 +71,16 @@ def lower(
             base.graph, {name: own for name, own in allowed.items() if name not in without}
         )
 
+    @functools.lru_cache(2)
+    def written(nodes: frozenset[str], emulate: bool) -> ir.Model:
+        return writer.write({name: own for name, own in allowed.items() if name in nodes}, emulate=emulate)
+
     def passes(without: Collection[str]) -> bool:
-        nodes = chosen(without)
-        if not test.passes(writer.write(nodes, emulate=True)):
-            return False
-        return not half.runs_on_cpu or test.passes(writer.write(nodes, emulate=False))
+        nodes = frozenset(chosen(without))
+        # ONNX Runtime rounds less than the emulation, so one case shows that it runs the real graph.
+        return test.passes(written(nodes, True)) and (
+            not half.runs_on_cpu or test.passes(written(nodes, False), most_cases=1)
+        )
 
     raised: frozenset[str] = frozenset()
     if cases and chosen(()) and not passes(()) and not (test.allow_for_noise(base) and passes(())):
@@ -86,8 +91,7 @@ def lower(
     kept = {name: kept[name] for name in floats if name in kept}
     if not nodes:
         return None, kept
-    real = writer.write(nodes, emulate=False)
-    emulated = writer.write(nodes, emulate=True)
+    real, emulated = (written(frozenset(nodes), emulate) for emulate in (False, True))
     reduced = frozenset(floats).intersection(nodes)
     unproven = _unproven(base.graph, nodes, half, evidence) if half.has_narrow_range else ()
     repeat = functools.partial(lower_unchecked, precision=precision, keep=kept)
@@ -178,8 +182,8 @@ class _ToleranceTest:
         self._order = [index for index, case in enumerate(cases) if case.may_miss < 1]
         self._bar = 1.0
 
-    def passes(self, model: ir.Model) -> bool:
-        return self._error(model, self._bar) <= self._bar
+    def passes(self, model: ir.Model, most_cases: int | None = None) -> bool:
+        return self._error(model, self._bar, most_cases) <= self._bar
 
     def same(self, converted: ir.Model, original: ir.Model) -> bool:
         return self.passes(converted) or (self.allow_for_noise(original) and self.passes(converted))
@@ -192,11 +196,11 @@ class _ToleranceTest:
             return True
         return False
 
-    def _error(self, model: ir.Model, enough: float) -> float:
+    def _error(self, model: ir.Model, enough: float, most_cases: int | None = None) -> float:
         """The worst over the cases, or the first that is over `enough`. That case goes first next time."""
         worst = 0.0
         session = None
-        for index in list(self._order):
+        for index in self._order[:most_cases]:
             try:
                 session = session or self._open_session(model)
                 outputs = session.run(self._cases[index].feeds)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -37,28 +37,39 @@ class Seen:
 
 def observe(model: ir.Model, cases: Sequence[Feeds], open_session: OpenSession) -> dict[str, Seen]:
     """Reduced within the graph, since all of a model's tensors together would not fit in memory."""
+    seen = _observe(model, cases, open_session, ())
+    # Leaving out infinities doubles the work, so it is done only for the tensors that have some.
+    infinite = {name for name, each in seen.items() if not np.isfinite(each.peaks).all()}
+    return _observe(model, cases, open_session, infinite) if infinite else seen
+
+
+def _observe(
+    model: ir.Model, cases: Sequence[Feeds], open_session: OpenSession, infinite: Collection[str]
+) -> dict[str, Seen]:
     probed = flatten(model)
     graph = probed.graph
     outputs = (value for node in graph for value in node.outputs)
     watched = [value for value in (*graph.inputs, *outputs) if value.name and is_float(value)]
     draft, names = Draft(probed.opset_imports.setdefault("", 13)), Names.of(graph)
-    infinity, zero = (draft.constant(number, ir.DataType.FLOAT) for number in (np.inf, 0))
     probes = {}
     for value in watched:
-        magnitude = draft.op("Abs", value)
-        if draft.opset >= _WHERE_OPSET:
-            magnitude = draft.op("Where", draft.op("Less", magnitude, infinity), magnitude, zero)
-        peak, size = draft.op("ReduceMax", magnitude, keepdims=0), draft.op("Size", value)
-        graph.outputs.extend((peak, size))
+        finite = value
+        if value.name in infinite and draft.opset >= _WHERE_OPSET:
+            infinity, zero = (draft.constant(number, ir.DataType.FLOAT) for number in (np.inf, 0))
+            finite = draft.op("Where", draft.op("Less", draft.op("Abs", value), infinity), value, zero)
+        added = [
+            *(draft.op(op, finite, keepdims=0) for op in ("ReduceMax", "ReduceMin")),
+            draft.op("Size", value),
+        ]
+        graph.outputs.extend(added)
         # Right after its tensor, so that a session that keeps to the given order can free that at once.
         graph.insert_after(value.producer() or graph[0], draft.take(graph, names, "probe"))
-        probes[name_of(value)] = name_of(peak), name_of(size)
+        probes[name_of(value)] = list(map(name_of, added))
     session = open_session(probed)
-    wanted = [name for pair in probes.values() for name in pair]
-    results = [{name: float(found[name]) for name in wanted} for found in map(session.run, cases)]
+    found = np.array(
+        [[[run[n] for n in own] for own in probes.values()] for run in map(session.run, cases)], float
+    )
     return {
-        name: Seen(
-            np.array([max(0.0, found[peak]) for found in results]), np.array([f[size] for f in results])
-        )
-        for name, (peak, size) in probes.items()
+        name: Seen(np.maximum(np.maximum(most, -least), 0), sizes)
+        for name, (most, least, sizes) in zip(probes, found.transpose(1, 2, 0), strict=True)
     }

@@ -41,7 +41,11 @@ def probes(graph: ir.Graph, usual: Feeds, largest: Feeds, seed: int) -> Iterator
     tokens = {name: ids for name, ids in tokens.items() if name in free}
     free = {name: array for name, array in free.items() if name not in fixed and name not in tokens}
     floats = sorted((name for name in free if free[name].dtype.kind == "f"), key=lambda n: -free[n].size)
-    integers = [name for name in free if free[name].dtype.kind in "iu"]
+    # Integers of the tokens' own shape are their mask or their segments, not pixels.
+    token_shapes = {usual[name].shape for name in tokens}
+    integers = [
+        n for n, array in free.items() if array.dtype.kind in "iu" and array.shape not in token_shapes
+    ]
     masks = [name for name in free if free[name].dtype.kind in "iub"]
 
     def varied(feeds: Feeds, names: Iterable[str], make: Callable[[str, np.ndarray], object]) -> Feeds:
