@@ -8,7 +8,7 @@ import pytest
 
 from seamline.backends.tensorrt.compile import compile_engine
 from seamline.graph.save import save
-from seamline.pipeline.precision.evidence import SAMPLE_MARGIN, Case, Evidence
+from seamline.pipeline.precision.evidence import SAMPLE_MARGIN, Evidence, RangeCase
 from seamline.pipeline.precision.lowering import lower
 from seamline.schema.build import BuildRequest
 from tests.graph.forms import parse
@@ -50,7 +50,7 @@ def interface(model):
 
 
 def sampled(*cases):
-    return Evidence([Case(feeds, SAMPLE_MARGIN) for feeds in cases], {}, has_samples=bool(cases))
+    return Evidence([RangeCase(feeds, SAMPLE_MARGIN) for feeds in cases], {}, has_samples=bool(cases))
 
 
 def lowered(model, precision="fp16", cases=({"x": X},), tolerance=0.05, **more):

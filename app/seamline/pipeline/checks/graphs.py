@@ -59,6 +59,10 @@ class GraphCheck:
     def _check(self, candidate: Candidate, abandon: threading.Event) -> Candidate:
         verify = functools.partial(_verify, self._job, self._reference.result(), abandon)
         verification, findings = verify(candidate.partitions), []
+        if candidate.is_lowered and verification.outcome != "failed":
+            # The runtime gives ONNX Runtime the real graph, not its emulation.
+            shipped = verify(candidate.partitions, emulates=False)
+            verification = shipped if shipped.outcome == "failed" else verification
         if candidate.is_lowered and verification.outcome in ("failed", "inconclusive"):
             exact = verify([dataclasses.replace(each, lowered=None) for each in candidate.partitions]).outcome
             # A lower precision must not turn a model that passes into one that cannot be judged.
@@ -87,7 +91,12 @@ def _without_samples(verification: Verification, partitions: Sequence[PlannedPar
 
 
 def _verify(
-    job: Job, reference: Reference, abandon: threading.Event, partitions: Sequence[PlannedPartition]
+    job: Job,
+    reference: Reference,
+    abandon: threading.Event,
+    partitions: Sequence[PlannedPartition],
+    *,
+    emulates: bool = True,
 ) -> Verification:
     """Raises `JobCancelledError` between two runs once `abandon` is set."""
     if reference.impossible:
@@ -97,7 +106,7 @@ def _verify(
     by_part: list[Comparison] = []
     for partition in partitions:
         try:
-            by_part += check.partition(partition, abandon)
+            by_part += check.partition(partition, abandon, emulates)
         except ExecutionError as error:
             detail = (
                 f"ONNX Runtime runs the uploaded model, but not the partition {partition.id}: {error.detail}"
@@ -138,11 +147,13 @@ class _Check:
         self._broken: dict[int, str] = {}
         self.largest_error = 0.0
 
-    def partition(self, partition: PlannedPartition, abandon: threading.Event) -> list[Comparison]:
+    def partition(
+        self, partition: PlannedPartition, abandon: threading.Event, emulates: bool
+    ) -> list[Comparison]:
         """Also carries the chain on through this partition."""
         job, truths = self._job, self._truths
         arithmetic = arithmetic_of(partition.group.nodes, job.source.graph, partition.precision, {})
-        comparator, lowered = Comparator(job, arithmetic), partition.lowered
+        comparator, lowered = Comparator(job, arithmetic), partition.lowered if emulates else None
         # The optimiser could undo the rounding that emulates a lower precision.
         model = lowered.emulated if lowered else partition.bundled
         stock = job.sessions.open(model, optimised=not lowered, parallelism=self._parallelism)
@@ -221,7 +232,7 @@ class _Check:
         reference, runs = self._reference, self._runs
         if all(each.found.excess <= 1 for each in found):
             # Agreement may be luck, so one run still asks how much rounding matters.
-            variants = iter([(reference.usual, reference.nudged(reference.usual))])
+            variants = iter([(reference.at_opt, reference.nudged(reference.at_opt))])
         else:
             variants = ((runs[n], other) for n in self._order(found) for other in reference.variants(runs[n]))
         for run, other in variants:

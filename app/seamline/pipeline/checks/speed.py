@@ -50,7 +50,7 @@ class SpeedCheck:
         self._job.log.enter("measure", "Timing the whole model")
         program = self._gpu.bundle_program(candidate.partitions)
         baseline = program.unpartitioned(self._gpu.written(self._job.source))
-        timing = self._time("The model", program, baseline, self._gpu.reference.usual.feeds)
+        timing = self._time("The model", program, baseline, self._gpu.reference.at_opt.feeds)
         return dataclasses.replace(candidate, measurement=timing)
 
     def _time_engine(self, partition: PlannedPartition) -> Measurement | None:
@@ -62,8 +62,8 @@ class SpeedCheck:
                 whole.only(whole.partitions[0]),
                 gpu.feeds(partition.exact, partition.analysed.model),
             )
-            usual = gpu.reference.runs.index(gpu.reference.usual)
-            self._by_engine[engine] = self._time(partition.id, alone, alone, cases[usual]) if cases else None
+            at_opt = gpu.reference.runs.index(gpu.reference.at_opt)
+            self._by_engine[engine] = self._time(partition.id, alone, alone, cases[at_opt]) if cases else None
         return self._by_engine[engine]
 
     def _time(self, subject: str, program: Program, baseline: Program, feeds: Tensors) -> Measurement | None:

@@ -121,7 +121,7 @@ class CpuSessions:
     ) -> CpuSession:
         """`also` names further outputs. The shapes of `shapes_of` come out under `SHAPE_OF` + name.
 
-        With `lanes`, it uses the threads and the memory that they allow.
+        With `parallelism`, it uses the threads and the memory that this allows.
         Raises `ExecutionError` if ONNX Runtime cannot load the model.
         """
         seeded = False

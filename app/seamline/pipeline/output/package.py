@@ -246,7 +246,7 @@ def _write_partitioned(
 
 
 def _fault_of(model: ir.Model, job: Job, reference: Reference) -> str | None:
-    """Verification is of the parts; this is whether they still run once they are put together."""
+    """Verification is of the partitions; this is whether they still run once they are put together."""
     if not reference.runs:
         return None
     smallest = min(reference.runs, key=lambda run: sum(map(math.prod, run.case.shapes.values())))

@@ -171,7 +171,7 @@ def _bounded(
 ) -> AnalysedGraph:
     profiles = zip(job.space.spans, job.space.ranges, strict=True)
     bounds = tuple(Bounds(analysis, spans, given, basis) for spans, given in profiles)
-    return AnalysedGraph(analysis, bounds, Costs(analysis, bounds[0].usual()), basis, observations, rewrites)
+    return AnalysedGraph(analysis, bounds, Costs(analysis, bounds[0].at_opt()), basis, observations, rewrites)
 
 
 def _analyse(job: Job, model: ir.Model, observations: Observations, followed: Collection[str]) -> Analysis:

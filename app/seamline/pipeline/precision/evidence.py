@@ -25,7 +25,7 @@ _ROUNDING_MARGIN = 2
 
 
 @dataclass(frozen=True)
-class Case:
+class RangeCase:
     feeds: Feeds
     margin: float
     """How many times over each value that it brings about must fit the format."""
@@ -35,7 +35,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Evidence:
-    cases: Sequence[Case]
+    cases: Sequence[RangeCase]
     magnitudes: Mapping[str, Magnitude]
     """From the whole model, so that a bound reaches across partitions."""
     has_samples: bool

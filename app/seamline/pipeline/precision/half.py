@@ -17,7 +17,7 @@ from seamline.pipeline.cpu.parallelism import cost_of
 from seamline.pipeline.cpu.sessions import CpuSession, Tensors
 from seamline.pipeline.job import Job
 from seamline.pipeline.planning.partitions import Lowered, PlannedPartition
-from seamline.pipeline.precision.evidence import NOISE_MARGIN, SAMPLE_MARGIN, Case, Evidence
+from seamline.pipeline.precision.evidence import NOISE_MARGIN, SAMPLE_MARGIN, Evidence, RangeCase
 from seamline.pipeline.precision.lowering import lower
 from seamline.pipeline.precision.magnitudes import magnitudes
 from seamline.pipeline.precision.probes import probes
@@ -69,12 +69,13 @@ def _evidence(job: Job, partitions: Sequence[PlannedPartition], pending: Future[
     bounds, reference = magnitudes(graph), pending.result()
     boundary = [name_of(value) for partition in partitions for value in partition.group.outputs]
     cases = [
-        Case(feeds, SAMPLE_MARGIN if job.samples else NOISE_MARGIN) for feeds in reference.tensors(boundary)
+        RangeCase(feeds, SAMPLE_MARGIN if job.samples else NOISE_MARGIN)
+        for feeds in reference.tensors(boundary)
     ]
-    tried: list[Case] = []
+    tried: list[RangeCase] = []
     if cases and not job.samples:
         largest = max((run.feeds for run in reference.runs), key=cost_of)
-        tried += probes(graph, reference.usual.feeds, largest, job.options.seed)
+        tried += probes(graph, reference.at_opt.feeds, largest, job.options.seed)
     for partition in partitions if cases else ():
         is_known = all(value.name in cases[0].feeds for value in partition.group.outputs)
         if tried or not is_known:
@@ -87,13 +88,13 @@ def _evidence(job: Job, partitions: Sequence[PlannedPartition], pending: Future[
     return Evidence([*cases, *tried], bounds, bool(job.samples))
 
 
-def _carried(probes: Sequence[Case], session: CpuSession) -> Iterator[Case]:
-    """Those that the part accepts. Where FP32 gives no finite result, there is nothing to compare with."""
+def _carried(probes: Sequence[RangeCase], session: CpuSession) -> Iterator[RangeCase]:
+    """Those that the partition accepts. Where FP32 gives no finite result, nothing can be compared."""
     for probe in probes:
         with contextlib.suppress(ExecutionError):
             results = session.run(probe.feeds)
             may_miss = probe.may_miss if all(map(is_finite, results.values())) else 1
-            yield Case({**probe.feeds, **results}, probe.margin, may_miss)
+            yield RangeCase({**probe.feeds, **results}, probe.margin, may_miss)
 
 
 def _lower(

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from seamline.graph.edges import name_of
 from seamline.graph.simplify.flatten import flatten
 from seamline.pipeline.planning.partitions import Lowered
-from seamline.pipeline.precision.evidence import Case, Evidence, Feeds
+from seamline.pipeline.precision.evidence import Evidence, Feeds, RangeCase
 from seamline.pipeline.precision.formats import FORMATS, Format
 from seamline.pipeline.precision.observe import OpenSession, Seen, observe
 from seamline.pipeline.precision.opset import upgrades
@@ -132,7 +132,7 @@ def _why_untouched(model: ir.Model) -> str:
 
 
 def _observations(
-    model: ir.Model, cases: Sequence[Case], open_session: OpenSession
+    model: ir.Model, cases: Sequence[RangeCase], open_session: OpenSession
 ) -> dict[str, Seen] | None:
     try:
         return observe(model, [case.feeds for case in cases], open_session) if cases else None
@@ -175,7 +175,7 @@ def _ranks(model: ir.Model, allowed: Mapping[str, Slots]) -> dict[str, int]:
 
 
 class _ToleranceTest:
-    def __init__(self, cases: Sequence[Case], accept: Accept, open_session: OpenSession) -> None:
+    def __init__(self, cases: Sequence[RangeCase], accept: Accept, open_session: OpenSession) -> None:
         self._cases = cases
         self._accept = accept
         self._open_session = open_session

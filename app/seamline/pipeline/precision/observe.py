@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -13,17 +12,14 @@ from seamline.graph.draft import Draft
 from seamline.graph.edges import name_of
 from seamline.graph.names import Names
 from seamline.graph.simplify.flatten import flatten
+from seamline.pipeline.cpu.sessions import CpuSession
 from seamline.pipeline.precision.evidence import Feeds
 from seamline.pipeline.precision.slots import is_float
 
 _WHERE_OPSET = 9
 
 
-class Session(Protocol):
-    def run(self, feeds: Feeds, /) -> Feeds: ...
-
-
-OpenSession = Callable[[ir.Model], Session]
+OpenSession = Callable[[ir.Model], CpuSession]
 
 
 @dataclass(frozen=True)

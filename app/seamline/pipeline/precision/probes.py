@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from seamline.graph.edges import name_of, reads
-from seamline.pipeline.precision.evidence import EXTREME_MARGIN, NOISE_MARGIN, Case, Feeds
+from seamline.pipeline.precision.evidence import EXTREME_MARGIN, NOISE_MARGIN, Feeds, RangeCase
 from seamline.pipeline.precision.operands import constant, maker, operand
 from seamline.pipeline.precision.slots import MOVES
 
@@ -33,16 +33,16 @@ _SIZES = {
 """The operands that say how large a result is, or how long it takes."""
 
 
-def probes(graph: ir.Graph, usual: Feeds, largest: Feeds, seed: int) -> Iterator[Case]:
+def probes(graph: ir.Graph, typical: Feeds, largest: Feeds, seed: int) -> Iterator[RangeCase]:
     """Variants of two inputs that the model accepts. It may reject some of them."""
     random = np.random.default_rng(seed)
     tokens, fixed = _telling_tokens(graph), _setting_sizes(graph)
-    free = {name: array for name, array in usual.items() if isinstance(array, np.ndarray) and array.size}
+    free = {name: array for name, array in typical.items() if isinstance(array, np.ndarray) and array.size}
     tokens = {name: ids for name, ids in tokens.items() if name in free}
     free = {name: array for name, array in free.items() if name not in fixed and name not in tokens}
     floats = sorted((name for name in free if free[name].dtype.kind == "f"), key=lambda n: -free[n].size)
     # Integers of the tokens' own shape are their mask or their segments, not pixels.
-    token_shapes = {usual[name].shape for name in tokens}
+    token_shapes = {typical[name].shape for name in tokens}
     integers = [
         n for n, array in free.items() if array.dtype.kind in "iu" and array.shape not in token_shapes
     ]
@@ -52,19 +52,21 @@ def probes(graph: ir.Graph, usual: Feeds, largest: Feeds, seed: int) -> Iterator
         return {**feeds, **{n: np.asarray(make(n, feeds[n])).astype(feeds[n].dtype) for n in names}}
 
     if floats:
-        unit = varied(usual, floats, lambda _, array: random.random(array.shape))
-        yield Case(unit, NOISE_MARGIN)
-        yield Case(varied(unit, floats, lambda _, array: _BRIGHTEST * array), EXTREME_MARGIN, _AT_THRESHOLDS)
+        unit = varied(typical, floats, lambda _, array: random.random(array.shape))
+        yield RangeCase(unit, NOISE_MARGIN)
+        yield RangeCase(
+            varied(unit, floats, lambda _, array: _BRIGHTEST * array), EXTREME_MARGIN, _AT_THRESHOLDS
+        )
     # Noise averages out in a product, and plain areas do not. A mask of 255 may turn all into NaN.
     groups = [floats, integers, *([name] for name in floats[: _TRIED_ALONE if len(floats) > 1 else 0])]
     for names in filter(None, groups):
         for make in (lambda _, a: np.full(a.shape, _BRIGHTEST), lambda _, a: _patches(a.shape, random)):
-            yield Case(varied(largest, names, make), EXTREME_MARGIN, may_miss=1)
+            yield RangeCase(varied(largest, names, make), EXTREME_MARGIN, may_miss=1)
     if tokens:
         special = varied(largest, tokens, lambda name, array: np.resize(tokens[name], array.shape))
-        yield Case(special, NOISE_MARGIN)
+        yield RangeCase(special, NOISE_MARGIN)
         for pad in (lambda _, array: _half_padded(array), lambda _, array: np.zeros_like(array)):
-            yield Case(varied(usual, [*tokens, *masks], pad), NOISE_MARGIN)
+            yield RangeCase(varied(typical, [*tokens, *masks], pad), NOISE_MARGIN)
 
 
 def _patches(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:

@@ -66,7 +66,7 @@ class Bounds:
             if symbol not in self.spans and (span := self._infer(symbol, root)):
                 self.spans[symbol] = span
 
-    def usual(self) -> dict[sympy.Symbol, int]:
+    def at_opt(self) -> dict[sympy.Symbol, int]:
         return {symbol: span.opt for symbol, span in self.spans.items()}
 
     def missing(self, value: ir.Value, *, with_values: bool) -> list[Root]:
@@ -93,7 +93,7 @@ class Bounds:
         return Profile(min=shape.min, opt=shape.opt, max=shape.max, source=source, values=values)
 
     def extent(self, dim: Dim) -> tuple[int, int, int] | None:
-        """The least, usual and greatest value, or None while a root has no range."""
+        """The min, opt and max value, or None while a root has no range."""
         if isinstance(dim, int):
             return dim, dim, dim
         roots = self._symbols.roots_of(dim)
@@ -128,8 +128,8 @@ class Bounds:
         extents = [self.extent(item) for item in items]
         if None in extents:
             return None
-        low, usual, high = (tuple(max(least, e[end]) for e in extents if e) for end in range(3))
-        return Corners(min=low, opt=usual, max=high)
+        low, opt, high = (tuple(max(least, e[end]) for e in extents if e) for end in range(3))
+        return Corners(min=low, opt=opt, max=high)
 
     def _contents(self, value: ir.Value) -> list[Dim] | None:
         known = self._analysis.contents.get(value)
@@ -161,16 +161,16 @@ class Bounds:
             raise InvalidOptionsError(
                 f"{place} has {len(given.min)} numbers, but needs {len(items)}: {labels}."
             )
-        for item, low, usual, high in zip(items, given.min, given.opt, given.max, strict=True):
+        for item, low, opt, high in zip(items, given.min, given.opt, given.max, strict=True):
             if isinstance(item, int) and not low <= item <= high:
                 raise InvalidOptionsError(f"{place} gives {low}..{high} where the model always has {item}.")
             unknown = [root for root in self._symbols.roots_of(item) if root not in self.spans]
             if unknown == [item]:
-                self.spans[item] = Span(low, usual, high, "declared")
+                self.spans[item] = Span(low, opt, high, "declared")
             elif len(unknown) == 1:
                 a, b, c = (
                     self._invert(item, unknown[0], *end)
-                    for end in (("min", low), ("opt", usual), ("max", high))
+                    for end in (("min", low), ("opt", opt), ("max", high))
                 )
                 self.spans[unknown[0]] = Span(min(a, b), b, max(b, c), "declared")
 
@@ -197,8 +197,8 @@ class Bounds:
         if limit is not None and not (basis.tightness == Tightness.AS_OBSERVED and basis.samples and seen):
             high = min(max(limit[2], 0), MAX_EXTENT)
             low = min(high, int(basis.tightness > Tightness.PROVEN))
-            usual = statistics.median_high(seen) if seen and basis.samples else (limit[1] + 1) // 2
-            return Span(low, min(max(usual, 1), high), high, "derived")
+            opt = statistics.median_high(seen) if seen and basis.samples else (limit[1] + 1) // 2
+            return Span(low, min(max(opt, 1), high), high, "derived")
         if root.estimate is not None and (extent := self.extent(root.estimate)):
             return Span(max(extent[0], 0), max(extent[1], 0), max(extent[2], 0), "observed")
         if not root.is_data:

@@ -233,14 +233,14 @@ def _terms(symbol: str) -> list[list[str]]:
 
 def _sum_of(symbol: str, spans: Mapping[str, Span]) -> Span | None:
     used = {factor: spans[factor] for factors in _terms(symbol) for factor in factors if factor in spans}
-    low, usual, high = (
+    low, opt, high = (
         sum_at(symbol, {name: getattr(span, end) for name, span in used.items()})
         for end in ("min", "opt", "max")
     )
-    if low is None or usual is None or high is None:
+    if low is None or opt is None or high is None:
         return None
     observed = any(span.source == "observed" for span in used.values())
-    return Span(low, usual, high, "observed" if observed else "derived")
+    return Span(low, opt, high, "observed" if observed else "derived")
 
 
 def _check_samples_in_range(

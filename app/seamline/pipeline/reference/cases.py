@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -22,7 +21,7 @@ from seamline.errors import (
     SamplesNeededError,
 )
 from seamline.graph.analysis import Analysis
-from seamline.graph.edges import name_of, reads
+from seamline.graph.edges import name_of
 from seamline.graph.samples import Sample
 from seamline.pipeline.cpu.parallelism import Parallelism, cost_of
 from seamline.pipeline.cpu.sessions import AllocationError, CpuSession, Tensors
@@ -32,13 +31,8 @@ from seamline.pipeline.ranges.inputs import bind
 from seamline.pipeline.reference.coverage import Census, Gap, always_empty, behind_outputs, unchecked_values
 from seamline.pipeline.reference.generate import Attempt, Generator
 from seamline.pipeline.reference.points import MOST_THRESHOLDS, Point, Sizes, Space, describe, key_of
-from seamline.pipeline.reference.rejection import refusal
+from seamline.pipeline.reference.rejection import plain, refusal, rests_on_samples
 from seamline.schema.report import Case
-
-_NODE_FAILS = re.compile(
-    r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message: "
-)
-_SOURCE_LINE = re.compile(r"\S+\.(?:h|cc):\d+ (?:.*? was false\. |.*?\) (?=Failed))")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +40,7 @@ class Run:
     case: Case
     feeds: Tensors
     outputs: Tensors
-    is_usual: bool = False
+    is_opt: bool = False
     inner: dict[str, Any] = field(default_factory=dict)
     """The inner tensors and shapes that were asked for."""
 
@@ -203,7 +197,9 @@ class Cases:
             )
         if self._job.options.override_inputs and "Reshape" in trial.error:
             raise InvalidOptionsError(f"override_inputs: the model does not take these shapes. {trial.error}")
-        if len({error.detail for error in trial.errors}) > 1 or self._rests_on_samples(trial):
+        if len({error.detail for error in trial.errors}) > 1 or rests_on_samples(
+            self._analysis, point.profile.spans, trial.errors[0]
+        ):
             return
 
         def runs(sizes: Sizes) -> bool:
@@ -217,22 +213,6 @@ class Cases:
         accepted = [*(each.sizes for each in others), *self._sampled]
         if error := refusal(point, trial.error, accepted, runs, self._job.space):
             raise error
-
-    def _rests_on_samples(self, trial: _Trial) -> bool:
-        """Whether the failing node reads a size whose range came from samples, and may not fit the others."""
-        analysis, spans = self._analysis, trial.point.profile.spans
-        observed = {key for key, span in spans.items() if span.source == "observed"}
-        named = _NODE_FAILS.search(trial.errors[0].detail)
-        node = next((node for node in analysis.model.graph if named and node.name == named[2]), None)
-        if node is None:
-            return bool(observed)
-        known = (analysis.contents.get(value) for value in reads(node))
-        sizes = [
-            *(dim for value in reads(node) for dim in analysis.dims.get(value) or ()),
-            *(item for contents in known if contents is not None for item in contents.flat),
-        ]
-        roots = (analysis.symbols.roots[root] for size in sizes for root in analysis.symbols.roots_of(size))
-        return bool(observed) and any(key_of(root) in observed or key_of(root) not in spans for root in roots)
 
     def _skipped(self, trial: _Trial) -> Case:
         feeds = next(first.feeds for point, first in self._points if point is trial.point)
@@ -292,12 +272,3 @@ def _case(
 ) -> Case:
     shapes = {key: value.shape for key, value in feeds.items() if isinstance(value, np.ndarray)}
     return Case(name=name, origin=origin, shapes=shapes, skipped=skipped)
-
-
-def plain(error: ExecutionError) -> str:
-    """ONNX Runtime's message without its status code, its source lines, and the path of a scratch file."""
-    text = " ".join(error.detail.split(" : ", 3)[-1].split())
-    if text.startswith("Load model from"):
-        text = text.split(" failed:", 1)[-1].strip()
-    text = _SOURCE_LINE.sub("", _NODE_FAILS.sub(r"The \1 node '\2' fails: ", text[:4000]))
-    return text[:600].rstrip(". ") + "."

@@ -1,17 +1,49 @@
-"""Finding the dimension that is to blame when the model cannot run at an end of its range."""
+"""Why the model rejects an input: the node that fails, and the dimension that is to blame."""
 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from seamline.errors import InvalidOptionsError
-from seamline.pipeline.ranges.inputs import InputSpace
-from seamline.pipeline.reference.points import Point, Sizes, Space, describe
+from seamline.errors import ExecutionError, InvalidOptionsError
+from seamline.graph.analysis import Analysis
+from seamline.graph.edges import reads
+from seamline.pipeline.ranges.inputs import InputSpace, Span
+from seamline.pipeline.reference.points import Point, Sizes, Space, describe, key_of
 
 # Where nothing in the range runs, these show whether the range is the cause.
 _COMMON_SIZES = (1, 8, 32)
 _MOST_DIMENSIONS_TRIED = 8
+_NODE_FAILS = re.compile(
+    r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message: "
+)
+_SOURCE_LINE = re.compile(r"\S+\.(?:h|cc):\d+ (?:.*? was false\. |.*?\) (?=Failed))")
+
+
+def plain(error: ExecutionError) -> str:
+    """ONNX Runtime's message without its status code, its source lines, and the path of a scratch file."""
+    text = " ".join(error.detail.split(" : ", 3)[-1].split())
+    if text.startswith("Load model from"):
+        text = text.split(" failed:", 1)[-1].strip()
+    text = _SOURCE_LINE.sub("", _NODE_FAILS.sub(r"The \1 node '\2' fails: ", text[:4000]))
+    return text[:600].rstrip(". ") + "."
+
+
+def rests_on_samples(analysis: Analysis, spans: Mapping[str, Span], error: ExecutionError) -> bool:
+    """Whether the failing node reads a size whose range came from samples, and may not fit the others."""
+    observed = {key for key, span in spans.items() if span.source == "observed"}
+    named = _NODE_FAILS.search(error.detail)
+    node = next((node for node in analysis.model.graph if named and node.name == named[2]), None)
+    if node is None:
+        return bool(observed)
+    known = (analysis.contents.get(value) for value in reads(node))
+    sizes = [
+        *(dim for value in reads(node) for dim in analysis.dims.get(value) or ()),
+        *(item for contents in known if contents is not None for item in contents.flat),
+    ]
+    roots = (analysis.symbols.roots[root] for size in sizes for root in analysis.symbols.roots_of(size))
+    return bool(observed) and any(key_of(root) in observed or key_of(root) not in spans for root in roots)
 
 
 def refusal(

@@ -14,9 +14,10 @@ from seamline.pipeline.comparison.difference import nudged
 from seamline.pipeline.cpu.sessions import CpuSession, Tensors
 from seamline.pipeline.job import Job
 from seamline.pipeline.ranges.bounds import Bounds
-from seamline.pipeline.reference.cases import Cases, Outcome, Run, plain
+from seamline.pipeline.reference.cases import Cases, Outcome, Run
 from seamline.pipeline.reference.coverage import behind_outputs
 from seamline.pipeline.reference.observe import Watch
+from seamline.pipeline.reference.rejection import plain
 
 
 class Reference:
@@ -49,9 +50,9 @@ class Reference:
         )
 
     @property
-    def usual(self) -> Run:
+    def at_opt(self) -> Run:
         """The run at the opt shapes, or else the first sample's."""
-        return next((run for run in self.runs if run.is_usual), self.runs[0])
+        return next((run for run in self.runs if run.is_opt), self.runs[0])
 
     def tensors(self, names: Sequence[str]) -> list[dict[str, Any]]:
         """For each run, the inputs, the outputs, and those of `names` that the uploaded model has."""
