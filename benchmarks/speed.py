@@ -1,7 +1,7 @@
 """Seamline beside Polygraphy and beside TensorRT's bare builds, on a running service.
 
     pip install huggingface_hub torch transformers polygraphy
-    python -m benchmarks.speed [--rounds 3] [PATTERN ...]
+    python -m benchmarks.speed [--rounds 3] [--fp16] [PATTERN ...]
 
 Each round has a new service, so its caches are empty. Jobs are timed from submission to report, on a
 model that is already uploaded. Memory is the anonymous resident memory of all processes, sampled.
@@ -116,7 +116,7 @@ def bare_builds(bundle, folder):
     return found
 
 
-def measure(name, corpus, folder):
+def measure(name, corpus, folder, fp16):
     model, samples = prepare(name, corpus)
     dims, row = CORPUS[name].dims, {}
     with running_service(folder / "service") as service, Client(service.url) as client:
@@ -138,6 +138,8 @@ def measure(name, corpus, folder):
         capability = polygraphy(folder, "inspect", "capability", model.absolute())
         row["capability"] = capability and capability["seconds"]
         row["plan"] = run_job(service, client, request | {"kind": "plan"})["seconds"]
+        if fp16:
+            row["fp16"] = run_job(service, client, request | {"precision": "fp16"})["seconds"]
         if first["report"].repairs:
             retrain(proto := onnx.load(model), 1)
             onnx.save(proto, folder / "retrained.onnx")
@@ -169,6 +171,7 @@ def line(name, rounds):
         *(
             ratio("first", "bare"),
             ratio("retrained", "bare"),
+            ratio("fp16", "first"),
             seconds("repeat"),
             ratio("repeat", "polygraphy"),
             seconds("plan"),
@@ -186,13 +189,14 @@ def main():
     parser.add_argument("patterns", nargs="*", help=f"Among {', '.join(CORPUS)}.")
     parser.add_argument("--folder", type=Path, default=Path(".cache/corpus"))
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--fp16", action="store_true", help="Also time the same job in FP16.")
     arguments = parser.parse_args()
     print(
         "| Model | Polygraphy s | Bare builds s | Seamline s | / Polygraphy | / bare "
-        "| Retrained / bare | Repeat s | / Polygraphy "
+        "| Retrained / bare | FP16 / FP32 | Repeat s | / Polygraphy "
         "| Plan s | Polygraphy's capability s | Memory growth MB | Bare peak + 3 x weights MB | Stages s |"
     )
-    print("|---" * 14 + "|")
+    print("|---" * 15 + "|")
     for name in chosen(arguments.patterns):
         try:
             prepare(name, arguments.folder)
@@ -202,7 +206,7 @@ def main():
         rounds = []
         for _ in range(arguments.rounds):
             with tempfile.TemporaryDirectory() as folder:
-                rounds.append(measure(name, arguments.folder, Path(folder)))
+                rounds.append(measure(name, arguments.folder, Path(folder), arguments.fp16))
         print(line(name, rounds), flush=True)
 
 
