@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
+from seamline.archives.members import listed, relative_name
 from seamline.errors import InvalidModelError
 from seamline.graph.reading import archive
 from seamline.graph.reading.external import external_locations
-from seamline.graph.reading.members import listed, relative_name
 from seamline.schema.config import PipelineConfig
 
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from seamline.archives.members import Admission, is_system_file, listed
 from seamline.errors import InputError, InvalidDatasetError, InvalidModelError
 from seamline.graph.reading import sniff
-from seamline.graph.reading.members import Admission, is_system_file, listed
 from seamline.graph.reading.sample_files import folder_files, sample_names
 from seamline.schema.config import PipelineConfig
 

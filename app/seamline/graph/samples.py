@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from seamline.archives.members import listed
 from seamline.errors import InvalidDatasetError
 from seamline.graph.reading.dataset import Array, Walk
-from seamline.graph.reading.members import listed
 from seamline.graph.sample_check import by_input, check_samples, element_type
 from seamline.graph.types import DTYPES
 from seamline.schema.config import PipelineConfig

@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+from seamline.archives.members import DECOMPRESSORS, relative_name
 from seamline.errors import LimitError
 from seamline.export.archive import sha256_of
 from seamline.graph.reading import sniff
-from seamline.graph.reading.members import DECOMPRESSORS, relative_name
 from seamline.isolation import Child
 from seamline.pipeline.task import Task
 from seamline.schema.config import PipelineConfig

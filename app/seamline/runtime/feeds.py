@@ -11,8 +11,8 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (teaches NumPy names like 'bfloat16')
 import numpy as np
 
+from seamline.archives import npz
 from seamline.errors import InputError, choices
-from seamline.graph.reading import npz
 from seamline.schema.tensor import Tensor
 
 _NUMPY_NAMES = {

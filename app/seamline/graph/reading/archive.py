@@ -16,10 +16,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from seamline.errors import InvalidModelError
-from seamline.graph.mapped import ByteRange
-from seamline.graph.reading import sniff
-from seamline.graph.reading.members import (
+from seamline.archives.members import (
     DECOMPRESSORS,
     MAX_LAYERS,
     Admission,
@@ -28,6 +25,9 @@ from seamline.graph.reading.members import (
     is_system_file,
     listed,
 )
+from seamline.errors import InvalidModelError
+from seamline.graph.mapped import ByteRange
+from seamline.graph.reading import sniff
 from seamline.graph.reading.wire import looks_like_model
 from seamline.schema.config import PipelineConfig
 

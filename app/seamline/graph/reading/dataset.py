@@ -16,9 +16,10 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from seamline.archives import npz
+from seamline.archives.members import Admission, check_upload_size, damage_as, listed
 from seamline.errors import InvalidDatasetError, LimitError
-from seamline.graph.reading import npz, polygraphy, sample_files, tensor_file
-from seamline.graph.reading.members import Admission, check_upload_size, damage_as, listed
+from seamline.graph.reading import polygraphy, sample_files, tensor_file
 from seamline.graph.reading.sample_files import HOW, Member
 from seamline.graph.sample_check import SINGLE_SAMPLE
 from seamline.schema.config import PipelineConfig

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import onnx
 
+from seamline.archives.members import listed
 from seamline.errors import InvalidModelError
-from seamline.graph.reading.members import listed
 
 
 def topological_order(nodes: Sequence[onnx.NodeProto], producers: Sequence[Sequence[int]]) -> list[int]:

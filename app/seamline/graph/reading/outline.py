@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import onnx
 
+from seamline.archives.members import listed
 from seamline.errors import InvalidModelError, LimitError
 from seamline.graph.names import Names
-from seamline.graph.reading.members import listed
 from seamline.graph.reading.wire import too_many_nodes
 from seamline.schema.config import PipelineConfig
 

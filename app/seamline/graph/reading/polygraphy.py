@@ -7,8 +7,8 @@ import io
 import json
 from typing import Any
 
+from seamline.archives import npz
 from seamline.errors import InvalidDatasetError
-from seamline.graph.reading import npz
 from seamline.graph.reading.sample_files import HOW
 
 

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
 
+from seamline.archives.members import DECOMPRESSORS, MAX_LAYERS, Admission, is_system_file, listed
 from seamline.errors import InvalidDatasetError
 from seamline.graph.reading import sniff
-from seamline.graph.reading.members import DECOMPRESSORS, MAX_LAYERS, Admission, is_system_file, listed
 
 HOW = (
     "Give an .npz per sample (numpy.savez(path, **feeds)), a folder per sample with INPUT.npy or "

@@ -10,10 +10,10 @@ import onnx
 import onnx_ir as ir
 from onnx import TensorProto
 
+from seamline.archives.members import listed, relative_name
 from seamline.errors import InvalidModelError, LimitError
 from seamline.graph.mapped import ByteRange, MappedTensor, SpillFile
 from seamline.graph.reading import sniff
-from seamline.graph.reading.members import listed, relative_name
 from seamline.graph.reading.wire import MAPPED_FROM
 from seamline.schema.config import PipelineConfig
 

@@ -12,9 +12,8 @@ from typing import IO
 
 import numpy as np
 
+from seamline.archives.members import damage_as, is_system_file, listed, relative_name
 from seamline.errors import InvalidDatasetError
-from seamline.graph.reading.members import damage_as, is_system_file, listed, relative_name
-from seamline.graph.reading.sample_files import HOW
 
 _CHUNK = 1 << 20
 _MAX_ELEMENTS = 2**56
@@ -63,7 +62,7 @@ def read_each(archive: zipfile.ZipFile, sample: str, visit: Callable[[str, Store
     infos = members(archive)
     if others := [info.filename for info in infos if not info.filename.endswith(".npy")]:
         raise InvalidDatasetError(
-            f"The sample {listed([sample])} holds {listed(others)}, and not only arrays. {HOW}"
+            f"The sample {listed([sample])} holds {listed(others)}, and not only arrays. Save it with numpy.savez."
         )
     if any(info.flag_bits & 0x41 for info in infos):
         raise InvalidDatasetError(f"The sample {listed([sample])} is encrypted. Save it without a password.")
