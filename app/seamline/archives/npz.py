@@ -62,7 +62,7 @@ def read_each(archive: zipfile.ZipFile, sample: str, visit: Callable[[str, Store
     infos = members(archive)
     if others := [info.filename for info in infos if not info.filename.endswith(".npy")]:
         raise InvalidDatasetError(
-            f"The sample {listed([sample])} holds {listed(others)}, and not only arrays. Save it with numpy.savez."
+            f"The sample {listed([sample])} holds {listed(others)}, and not only arrays. Use numpy.savez."
         )
     if any(info.flag_bits & 0x41 for info in infos):
         raise InvalidDatasetError(f"The sample {listed([sample])} is encrypted. Save it without a password.")
