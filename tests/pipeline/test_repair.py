@@ -6,6 +6,7 @@ import pytest
 
 from seamline.backends import registry
 from seamline.pipeline.build.local import LocalBuilder
+from seamline.reuse.report import is_repeatable
 from seamline.schema.config import PipelineConfig
 from tests.pipeline.harness import Pipeline, noise, parse
 
@@ -106,6 +107,33 @@ def test_a_real_builder_fault_is_rewritten_or_else_cut(pipeline, rewrite, action
     assert [repair.action for repair in result.report.repairs] == [action]
     assert (result.report.summary.engines, result.reasons) == (engines, {})
     result.check({"x": noise(5, 1, 1)})
+
+
+def test_a_spent_budget_in_half_precision_ends_though_the_opset_upgrade_renames_nodes(pipeline):
+    model = parse(
+        """m (float[L,1,1] x) => (float[1,1,M] y) {
+            l = LSTM<hidden_size=1>(x, w, r) s = Squeeze<axes=[1]>(l) t = Transpose<perm=[1,2,0]>(s)
+            y = Upsample<mode="linear">(t, scales) }""",
+        opset=9,
+        w=noise(1, 4, 1),
+        r=noise(1, 4, 1, seed=1),
+        scales=np.float32([1, 1, 2]),
+    )
+    options = {"dims": {"L": [2, 4, 8]}, "min_partition_size": 1, "repair_budget": {"builds": 0}}
+    report = pipeline(model, precision="bf16", **options).report
+    assert [(each.action, each.budget_spent) for each in report.repairs] == [
+        ("raise_precision", True),
+        ("fallback", True),
+    ]
+
+
+def test_a_result_that_a_spent_budget_left_in_fp32_says_so_and_is_not_reused(pipeline):
+    text = "m (float[2,8] x) => (float[2,8] y) { a = MatMul(x, w) b = Celu(a) y = Relu(b) }"
+    model = parse(text, opset=28, w=noise(8, 8))
+    model.ir_version = 13
+    report = pipeline(model, precision="fp16", min_partition_size=1, repair_budget={"builds": 0}).report
+    assert (report.summary.engines, report.precision.achieved, is_repeatable(report)) == (1, "fp32", False)
+    assert {each.reason[:28] for each in report.precision.kept_fp32} == {"The repair budget was spent."}
 
 
 def test_a_node_that_crashes_the_real_parser_falls_back(pipeline):

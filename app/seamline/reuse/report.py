@@ -8,7 +8,7 @@ from seamline.schema.report import Report
 def is_repeatable(report: Report) -> bool:
     """False where bad luck may have shaped the result, so that another run could do better."""
     unlucky = any(repair.fault in ("crash", "timeout", "memory") for repair in report.repairs)
-    hurried = any(fallback.reason == "repair_budget" for fallback in report.fallbacks)
+    hurried = any(repair.budget_spent for repair in report.repairs)
     return report.failure is None and not unlucky and not hurried
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from typing import get_args
 
-_NAME = re.compile(
-    r"(bundle|epcontext|triton)(-sm\d+)?\.zip|partitioned\.onnx(\.data)?|reproducer-\d+\.onnx(\.data)?"
-)
+from seamline.schema.options import Export
+
+_ZIPS = "|".join(("bundle", *get_args(Export)))
+_NAME = re.compile(rf"({_ZIPS})(-sm\d+)?\.zip|partitioned\.onnx(\.data)?|reproducer-\d+\.onnx(\.data)?")
 
 
 def is_artifact_name(name: str) -> bool:

@@ -92,6 +92,7 @@ class Repair(Frozen):
     detail: str
     builds: int
     seconds: float
+    budget_spent: bool = Field(False, description="The search was cut short by repair_budget.")
     reproducer: str | None = Field(None, description="The name of an artifact that shows the fault.")
 
 
@@ -103,7 +104,7 @@ class KeptPrecise(Frozen):
 
 class PrecisionReport(Frozen):
     asked: Precision = "fp32"
-    achieved: Literal["fp32", "fp16", "bf16", "mixed"] = "fp32"
+    achieved: Precision | Literal["mixed"] = "fp32"
     tf32: bool = False
     reduced_flop_share: float = Field(0.0, description="Of the accelerated work, in FP16 or BF16.")
     kept_fp32: tuple[KeptPrecise, ...] = ()

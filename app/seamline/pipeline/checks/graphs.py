@@ -74,18 +74,17 @@ class GraphCheck:
 
 
 def _without_samples(verification: Verification, partitions: Sequence[PlannedPartition]) -> Verification:
-    """Generated inputs cannot show that real ones stay in FP16's range."""
+    """Generated inputs cannot show that real ones stay in a narrow format's range."""
     update: dict[str, object] = {}
-    limitation = (
-        "Half precision's rounding was judged on generated inputs only. To judge real ones, send samples."
-    )
+    label = next(each.precision for each in partitions if each.lowered).upper()
+    limitation = f"{label}'s rounding was judged on generated inputs only. To judge real ones, send samples."
     if unproven := [*dict.fromkeys(name for p in partitions if p.lowered for name in p.lowered.unproven)]:
         limitation = (
-            f"Only generated inputs show that FP16 has the range for {count(len(unproven), 'tensor')}, "
+            f"Only generated inputs show that {label} has the range for {count(len(unproven), 'tensor')}, "
             f"starting with '{unproven[0]}'. Real inputs may overflow it: send samples."
         )
         if verification.outcome == "passed":
-            detail = f"FP16's range is not proven, and there are no samples. {verification.detail}"
+            detail = f"{label}'s range is not proven, and there are no samples. {verification.detail}"
             update = {"outcome": "inconclusive", "detail": detail}
     return verification.model_copy(update={**update, "limitations": (*verification.limitations, limitation)})
 

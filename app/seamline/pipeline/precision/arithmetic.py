@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from seamline.graph.edges import bodies, name_of, reads, with_nested
 from seamline.graph.origins import origins
+from seamline.pipeline.comparison.difference import TOLERANCES
 from seamline.pipeline.planning.partitions import PlannedPartition
 from seamline.pipeline.precision.slots import MOVES
 from seamline.schema.options import Precision
 
-_FINEST_FIRST: tuple[Precision, ...] = ("fp32", "fp16", "bf16")
 _HALVES: dict[ir.DataType | None, Precision] = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
 _CASTS = ("Cast", "CastLike")
 _EXACT = MOVES.union(
@@ -38,7 +38,9 @@ def arithmetic_of(
                 formats += [_HALVES.get(each.dtype, "fp32") for each in used]
             elif value.dtype is None or value.dtype.is_floating_point():
                 formats.append(found.get(name_of(value), "fp32"))
-        found |= dict.fromkeys(map(name_of, node.outputs), max(formats, key=_FINEST_FIRST.index))
+        found |= dict.fromkeys(
+            map(name_of, node.outputs), max(formats, key=lambda each: TOLERANCES[each].rtol)
+        )
     return found
 
 

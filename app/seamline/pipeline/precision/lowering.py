@@ -56,6 +56,8 @@ def lower(
     half = FORMATS[precision]
     base = flatten(model)
     floats = [name_of(node) for node in base.graph if computes_floats(node)]
+    if keep.keys() >= set(map(name_of, model.graph)):
+        return None, {name: keep[name] for name in floats}
     if (reason := _why_untouched(model)) or not floats:
         return None, dict.fromkeys(floats, reason)
 
@@ -77,9 +79,8 @@ def lower(
 
     def passes(without: Collection[str]) -> bool:
         nodes = frozenset(chosen(without))
-        # ONNX Runtime rounds less than the emulation, so one case shows that it runs the real graph.
         return test.passes(written(nodes, True)) and (
-            not half.runs_on_cpu or test.passes(written(nodes, False), most_cases=1)
+            not half.runs_on_cpu or test.passes(written(nodes, False))
         )
 
     raised: frozenset[str] = frozenset()
@@ -182,8 +183,8 @@ class _ToleranceTest:
         self._order = [index for index, case in enumerate(cases) if case.may_miss < 1]
         self._bar = 1.0
 
-    def passes(self, model: ir.Model, most_cases: int | None = None) -> bool:
-        return self._error(model, self._bar, most_cases) <= self._bar
+    def passes(self, model: ir.Model) -> bool:
+        return self._error(model, self._bar) <= self._bar
 
     def same(self, converted: ir.Model, original: ir.Model) -> bool:
         return self.passes(converted) or (self.allow_for_noise(original) and self.passes(converted))
@@ -196,11 +197,11 @@ class _ToleranceTest:
             return True
         return False
 
-    def _error(self, model: ir.Model, enough: float, most_cases: int | None = None) -> float:
+    def _error(self, model: ir.Model, enough: float) -> float:
         """The worst over the cases, or the first that is over `enough`. That case goes first next time."""
         worst = 0.0
         session = None
-        for index in self._order[:most_cases]:
+        for index in list(self._order):
             try:
                 session = session or self._open_session(model)
                 outputs = session.run(self._cases[index].feeds)

@@ -16,11 +16,13 @@ from seamline.pipeline.job import Job
 from seamline.pipeline.planning.analysed import AnalysedGraph
 from seamline.pipeline.planning.partitions import trial_profiles
 from seamline.pipeline.planning.placement import Placement
+from seamline.pipeline.precision.formats import FORMATS
 from seamline.pipeline.precision.lowering import lower_unchecked
 from seamline.pipeline.provenance import versions
 from seamline.pipeline.repair.remedies import Remedy
 from seamline.pipeline.repair.trials import piece
 from seamline.schema.base import Frozen
+from seamline.schema.options import Precision
 from seamline.schema.report import Repair
 
 
@@ -28,6 +30,7 @@ class RepairRecord(Frozen):
     """Nodes go by their names in the working graph."""
 
     executor: str
+    precision: Precision
     partition: tuple[str, ...]
     cause: tuple[str, ...]
     remedy: Remedy
@@ -36,16 +39,16 @@ class RepairRecord(Frozen):
     @property
     def is_lasting(self) -> bool:
         """Time, memory and wrong numbers depend on the machine or the weights; a budget on the job."""
-        return self.repair.fault in ("error", "crash") and not self.remedy.is_for_lack_of_budget
+        return self.repair.fault in ("error", "crash") and not self.repair.budget_spent
 
 
-def reproducer(job: Job, record: RepairRecord, analysed: AnalysedGraph) -> ir.Model:
+def reproducer(record: RepairRecord, analysed: AnalysedGraph) -> ir.Model:
     """The nodes at fault, with their profiles in its metadata."""
     names = set(record.cause)
     region = piece(analysed, [node for node in analysed.model.graph if node.name in names])
     model = extract(region, analysed.analysis, "reproducer")
-    if record.remedy.keep_fp32:
-        model = lower_unchecked(model, job.options.precision, {})
+    if record.precision in FORMATS:
+        model = lower_unchecked(model, record.precision, {})
     found = trial_profiles(analysed, region) or ()
     profiles = [{name: own.model_dump() for name, own in each.items()} for each in found]
     model.metadata_props["seamline.profiles"] = json.dumps(profiles)

@@ -30,7 +30,6 @@ class Remedy(Frozen):
     apart: frozenset[tuple[str, str]] = frozenset()
     bans: dict[str, Refusal] = {}
     keep_fp32: dict[str, str] = Field({}, description="By node, the reason.")
-    is_for_lack_of_budget: bool = False
 
 
 def choose(cause: Cause, trials: Trials) -> Remedy:
@@ -42,27 +41,26 @@ def choose(cause: Cause, trials: Trials) -> Remedy:
 
 def give_up(fault: EngineFault, nodes: Sequence[ir.Node], *, is_spent: bool = False) -> Remedy:
     """When the search cannot go on: FP32 if the suspects are lowered, and else ONNX Runtime."""
+    spent = f"The repair budget was spent. {fault.result.error[:1000]}"
     if fault.partition.is_lowered:
-        remedy = _keep_fp32(fault, fault.partition.group.nodes)
-    elif is_spent:
-        remedy = _ban(
-            nodes, Refusal("repair_budget", f"The repair budget was spent. {fault.result.error[:1000]}")
-        )
-    else:
-        remedy = _fall_back(fault, nodes)
-    return remedy.model_copy(update={"is_for_lack_of_budget": is_spent})
+        unfound = f"Its partition fails in {fault.partition.precision.upper()}, at a node that was not found."
+        return _keep_fp32(fault.partition.group.nodes, spent if is_spent else unfound)
+    return _ban(nodes, Refusal("repair_budget", spent)) if is_spent else _fall_back(fault, nodes)
 
 
 def _raise_precision(cause: Cause, trials: Trials) -> Remedy | None:
     partition = trials.fault.partition
     if partition.is_lowered and trials.passes(partition.analysed, cause.nodes, lowered=False):
-        return _keep_fp32(trials.fault, _with_siblings(cause, trials))
+        failure = (
+            "gives wrong results for" if trials.fault.result.fault == "wrong_results" else "does not build"
+        )
+        return _keep_fp32(
+            _with_siblings(cause, trials), f"The backend {failure} it in {partition.precision.upper()}."
+        )
     return None
 
 
-def _keep_fp32(fault: EngineFault, nodes: Sequence[ir.Node]) -> Remedy:
-    failure = "gives wrong results for" if fault.result.fault == "wrong_results" else "does not build"
-    reason = f"The backend {failure} it in {fault.partition.precision.upper()}."
+def _keep_fp32(nodes: Sequence[ir.Node], reason: str) -> Remedy:
     return Remedy(
         action="raise_precision",
         detail=f"Kept {count(len(nodes), 'node')} in FP32.",

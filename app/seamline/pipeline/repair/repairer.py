@@ -13,6 +13,7 @@ from concurrent.futures import Future
 
 import onnx_ir as ir
 
+from seamline.errors import SeamlineError
 from seamline.graph.analysis import uploaded_name
 from seamline.graph.edges import name_of
 from seamline.partition.selector import Refusal
@@ -65,10 +66,14 @@ class Repairer:
                         for n in partition.core
                     }
                     constraints = dataclasses.replace(constraints, bans={**constraints.bans, **bans})
-                case Inexact(detail, is_final):
+                case Inexact(detail, is_final) if candidate.is_lowered:
                     misses = constraints.precision_misses + 1
                     constraints = dataclasses.replace(
                         constraints, precision_misses=misses, precision_failure=detail if is_final else None
+                    )
+                case _:
+                    raise SeamlineError(
+                        f"Seamline has no repair for {type(finding).__name__}. Please report this."
                     )
         return self._replan(candidate.placement, constraints, records)
 
@@ -85,6 +90,7 @@ class Repairer:
         start, builds, trials = time.monotonic(), self._engines.builds, Trials(job, fault, self._budget)
         names, nodes = tuple(map(name_of, partition.group.nodes)), partition.core
         attempt = (names, partition.analysed.basis.tightness, len(constraints.keep_fp32), partition.precision)
+        is_spent = False
         try:
             self._budget.check()
             if attempt in self._tried:
@@ -95,7 +101,7 @@ class Repairer:
                 nodes = cause.nodes
                 remedy = choose(cause, trials)
         except BudgetSpentError:
-            remedy = give_up(fault, nodes, is_spent=True)
+            remedy, is_spent = give_up(fault, nodes, is_spent=True), True
         self._tried.add(attempt)
         job.log.say(remedy.detail)
         repair = Repair(
@@ -106,11 +112,13 @@ class Repairer:
             detail=remedy.detail,
             builds=self._engines.builds - builds,
             seconds=round(time.monotonic() - start, 2),
+            budget_spent=is_spent,
             reproducer=f"reproducer-{number}.onnx" if number <= _MOST_REPRODUCERS else None,
         )
         cause_names = tuple(map(name_of, nodes))
         return RepairRecord(
             executor=partition.group.executor,
+            precision=partition.precision,
             partition=names,
             cause=cause_names,
             remedy=remedy,
@@ -125,7 +133,7 @@ class Repairer:
         for record in records:
             remedy = record.remedy
             if record.repair.reproducer is not None:
-                self._reproducers[record.repair.reproducer] = reproducer(job, record, analysed)
+                self._reproducers[record.repair.reproducer] = reproducer(record, analysed)
             bans = {(record.executor, name): refusal for name, refusal in remedy.bans.items()}
             constraints = dataclasses.replace(
                 constraints,
