@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import threading
 import zipfile
 from types import SimpleNamespace
 
@@ -33,10 +34,12 @@ class Recorder:
 
     def __init__(self, builder):
         self._builder = builder
+        self.asked = threading.Event()
         self.requests = []
 
     def build(self, requests):
         self.requests += requests
+        self.asked.set()
         return self._builder.build(requests)
 
     def operators(self):
@@ -70,6 +73,17 @@ def job(pipeline, warm_builder, shared, tmp_path_factory):
         return Result(run(task, warm_builder, builder=shared, **hooks), task.output, task.model)
 
     return job
+
+
+def test_a_settled_partition_is_begun_while_the_model_runs(job, shared):
+    early = []
+
+    def on_progress(progress):
+        if progress.message.startswith("Running the model"):
+            early.append(shared.asked.wait(60) and shared.operators())
+
+    job(FILTERED, ROWS, on_progress=on_progress).check({"x": noise(3, 64)})
+    assert early == [[["MatMul", "Relu"]]]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -72,6 +72,11 @@ class Job:
         """The GPU that may execute and time the engines."""
         return find_device() if any(backend.executes_engines for backend in self.backends.values()) else None
 
+    @property
+    def works_ahead(self) -> bool:
+        """Whether to begin work that may not be needed. It could disturb the timing of engines."""
+        return self.shares_cores and self.device is None
+
     def parallelism(self, analysis: Analysis, bounds: Sequence[Bounds]) -> Parallelism:
         weight_bytes = self.inspection.description.weight_bytes
         return Parallelism.suited_to(analysis, bounds, weight_bytes) if self.shares_cores else Parallelism()

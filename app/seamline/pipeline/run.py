@@ -18,10 +18,11 @@ from seamline.pipeline.job import Job, open_job
 from seamline.pipeline.output.package import Packager
 from seamline.pipeline.output.report import write_report
 from seamline.pipeline.planning.analysed import AnalysedGraph
-from seamline.pipeline.planning.partitions import cut
+from seamline.pipeline.planning.partitions import cut, settled
 from seamline.pipeline.planning.placement import Placement, plan, to_watch, with_observed_shapes
 from seamline.pipeline.precision import STRATEGIES
 from seamline.pipeline.progress import JobLog
+from seamline.pipeline.reference.observe import Watch
 from seamline.pipeline.reference.runs import Reference
 from seamline.pipeline.repair.repairer import Repairer
 from seamline.pipeline.task import Builder, Cache, Task
@@ -53,8 +54,18 @@ def run(
     with contextlib.ExitStack() as stack:
         stack.callback(engines.wait_for_cache)
         beside = stack.enter_context(ThreadPoolExecutor(1))
-        reference = beside.submit(Reference, job, analysed.analysis, analysed.bounds, to_watch(placement))
-        placement = with_observed_shapes(job, placement, reference)
+        watch = to_watch(placement)
+        reference = beside.submit(Reference, job, analysed.analysis, analysed.bounds, watch)
+        if watch != Watch():
+            # The local builder's process also parses, which planning needs it for.
+            if (
+                builder
+                and job.works_ahead
+                and job.options.precision == "fp32"
+                and not job.options.require_full
+            ):
+                engines.start(settled(job, placement))
+            placement = with_observed_shapes(job, placement, reference)
         packager = stack.enter_context(contextlib.closing(Packager(job, engines, reference)))
         graphs = GraphCheck(job, reference, beside)
         candidate = compile_candidate(job, placement, reference, engines, graphs, packager.draft)

@@ -24,6 +24,8 @@ from seamline.pipeline.task import Builder, Cache
 from seamline.report.wording import count
 from seamline.schema.build import BuildRequest, BuildResult
 
+_Built = tuple[list[PlannedPartition], dict[PlannedPartition, tuple[str | None, BuildResult]]]
+
 
 class EngineBuilder:
     def __init__(self, job: Job, local: Builder, shared: Builder | None, cache: Cache | None) -> None:
@@ -32,6 +34,7 @@ class EngineBuilder:
         self._local = TimingBuilder(local, self.cache, job.task.workspace)
         self._shared = TimingBuilder(shared or local, self.cache, job.task.workspace)
         self._results: dict[str, BuildResult] = {}
+        self._started: Future[_Built] | None = None
         self._reused: set[str] = set()
         self._stored: dict[str, Future[None]] = {}
         self._saved: dict[str, tuple[Path, Path | None]] = {}
@@ -50,10 +53,17 @@ class EngineBuilder:
         plugins = map(sha256_of, self._job.task.config.tensorrt_plugins)
         return [*library_versions().values(), device.name if device else "", *plugins]
 
-    def build(
-        self, partitions: Sequence[PlannedPartition]
-    ) -> tuple[list[PlannedPartition], dict[PlannedPartition, tuple[str | None, BuildResult]]]:
+    def start(self, partitions: Sequence[PlannedPartition]) -> None:
+        """Build these in the background. `build` waits for that, and takes the engines that it wants."""
+        self._started = in_background(self._build, partitions)
+
+    def build(self, partitions: Sequence[PlannedPartition]) -> _Built:
         """The partitions with their engines, and for each that has none the first target that failed."""
+        if self._started is not None:
+            self._started.result()
+        return self._build(partitions)
+
+    def _build(self, partitions: Sequence[PlannedPartition]) -> _Built:
         wanted = [(each, target) for each in partitions if each.needs_engine for target in self.targets]
         keys = {(p, target): self._key(p.group.executor, p.given, p.profiles, target) for p, target in wanted}
         if requests := self._requests(keys):

@@ -75,7 +75,7 @@ class Packager:
 
     def draft(self, candidate: Candidate) -> None:
         """Write what there is of it, in the hope that it is the final one. Not where engines are timed."""
-        if self._job.shares_cores and self._job.device is None:
+        if self._job.works_ahead:
             self._drafted(candidate.partitions)
 
     def finish(

@@ -119,13 +119,35 @@ def cut(job: Job, placement: Placement) -> list[PlannedPartition]:
     """Raises `MissingRangeError` where an engine needs a bound that nothing gives; a plan only notes that."""
     if job.options.require_full and placement.plan.refusals:
         raise NotFullyCompiledError(_obstacles(placement.plan))
-    analysed, partitions = placement.analysed, []
-    for number, group in enumerate(placement.plan.groups):
-        needs_engine = group.accelerated and job.backends[group.executor].makes_engines
-        if needs_engine and (request := _request_for_bound(job, analysed, group)):
+    partitions = _partitions(job, placement)
+    for partition in partitions:
+        if partition.needs_engine and (
+            request := _request_for_bound(job, placement.analysed, partition.group)
+        ):
             if job.compiles:
                 raise request
             job.log.note(request.detail)
+    return partitions
+
+
+def settled(job: Job, placement: Placement) -> list[PlannedPartition]:
+    """Those whose shapes follow from the declared ranges alone, so that no run should change them."""
+    analysed = placement.analysed
+    return [
+        partition
+        for partition in _partitions(job, placement)
+        if not _request_for_bound(job, analysed, group := partition.group)
+        and all(
+            analysed.analysis.shape_class(v) in ("static", "input_dependent")
+            for v in (*group.inputs, *group.outputs)
+        )
+    ]
+
+
+def _partitions(job: Job, placement: Placement) -> list[PlannedPartition]:
+    analysed, partitions = placement.analysed, []
+    for number, group in enumerate(placement.plan.groups):
+        needs_engine = group.accelerated and job.backends[group.executor].makes_engines
         inputs = tuple(_input(analysed, value, value.name in group.shape_inputs) for value in group.inputs)
         extracted = functools.cache(functools.partial(extract, group, analysed.analysis, "partition"))
         partitions.append(PlannedPartition(f"p{number}", group, analysed, inputs, needs_engine, extracted))

@@ -65,8 +65,6 @@ def to_watch(placement: Placement) -> Watch:
 
 
 def with_observed_shapes(job: Job, placement: Placement, reference: Future[Reference]) -> Placement:
-    if to_watch(placement) == Watch():
-        return placement
     job.log.enter("profile", "Running the model to see its inner shapes")
     seen = placement.analysed.observed(job, reference.result())
     return plan(job, seen) if placement.analysed.analysis.lost_at else place(job, seen, Constraints())

@@ -31,6 +31,8 @@ class RangeCase:
     """How many times over each value that it brings about must fit the format."""
     may_miss: float = 0.0
     """The share of an output's elements that may miss the tolerance. With 1, only ranges are judged."""
+    is_deferred: bool = False
+    """Verification compares it beside the build, so only a search for nodes to raise runs it before."""
 
 
 @dataclass(frozen=True)

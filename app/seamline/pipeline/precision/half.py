@@ -24,7 +24,8 @@ from seamline.pipeline.precision.probes import probes
 from seamline.pipeline.reference.runs import Reference
 
 # Partitions that each keep the tolerance may miss it together, so they are then held to a share of it.
-_SHARES = (1.0, 0.25, 0.05)
+# The first attempt leaves the largest input to verification.
+_ATTEMPTS = ((1.0, True), (1.0, False), (0.25, False), (0.05, False))
 
 
 class HalfPrecision:
@@ -37,15 +38,15 @@ class HalfPrecision:
         job, partitions, constraints = self._job, candidate.partitions, candidate.placement.constraints
         label, misses = job.options.precision.upper(), constraints.precision_misses
         job.log.say(f"Converting to {label}")
-        evidence = functools.cache(lambda: _evidence(job, partitions, self._reference))
-        for share in () if constraints.precision_failure else _SHARES:
+        evidence = functools.cache(functools.partial(_evidence, job, partitions, self._reference))
+        for share, defers in () if constraints.precision_failure else _ATTEMPTS:
             lowered = []
             for partition in partitions:
                 names = tuple(map(name_of, partition.group.nodes))
                 keep = {name: constraints.keep_fp32[name] for name in names if name in constraints.keep_fp32}
-                key = (job.fingerprints.of(partition.exact), names, tuple(keep), share)
+                key = (job.fingerprints.of(partition.exact), names, tuple(keep), share, defers)
                 if partition.group.accelerated and key not in self._done:
-                    self._done[key] = _lower(job, partition, evidence(), share, keep)
+                    self._done[key] = _lower(job, partition, evidence(defers), share, keep)
                 result, kept = self._done[key] if partition.group.accelerated else (None, {})
                 lowered.append(dataclasses.replace(partition, lowered=result, kept_fp32=kept))
             # Early rounding is amplified most.
@@ -63,18 +64,24 @@ class HalfPrecision:
         return dataclasses.replace(candidate, notes=[f"FP32 is kept, since {label} {cause}"])
 
 
-def _evidence(job: Job, partitions: Sequence[PlannedPartition], pending: Future[Reference]) -> Evidence:
+def _evidence(
+    job: Job, partitions: Sequence[PlannedPartition], pending: Future[Reference], defers: bool
+) -> Evidence:
     """Each case's feeds hold every partition's FP32 results, also tensors that rewrites brought in."""
     graph = partitions[0].analysed.model.graph
     bounds, reference = magnitudes(graph), pending.result()
     boundary = [name_of(value) for partition in partitions for value in partition.group.outputs]
+    largest = max((run.feeds for run in reference.runs), key=cost_of, default={})
     cases = [
-        RangeCase(feeds, SAMPLE_MARGIN if job.samples else NOISE_MARGIN)
-        for feeds in reference.tensors(boundary)
+        RangeCase(
+            feeds,
+            SAMPLE_MARGIN if job.samples else NOISE_MARGIN,
+            is_deferred=defers and run.feeds is largest and run is not reference.at_opt,
+        )
+        for run, feeds in zip(reference.runs, reference.tensors(boundary), strict=True)
     ]
     tried: list[RangeCase] = []
     if cases and not job.samples:
-        largest = max((run.feeds for run in reference.runs), key=cost_of)
         tried += probes(graph, reference.at_opt.feeds, largest, job.options.seed)
     for partition in partitions if cases else ():
         is_known = all(value.name in cases[0].feeds for value in partition.group.outputs)

@@ -77,14 +77,13 @@ def lower(
     def written(nodes: frozenset[str], emulate: bool) -> ir.Model:
         return writer.write({name: own for name, own in allowed.items() if name in nodes}, emulate=emulate)
 
-    def passes(without: Collection[str]) -> bool:
+    def passes(without: Collection[str], by: _ToleranceTest = test) -> bool:
         nodes = frozenset(chosen(without))
-        return test.passes(written(nodes, True)) and (
-            not half.runs_on_cpu or test.passes(written(nodes, False))
-        )
+        return by.passes(written(nodes, True)) and (not half.runs_on_cpu or by.passes(written(nodes, False)))
 
+    quick = _ToleranceTest(cases, accept, open_session, defers=True)
     raised: frozenset[str] = frozenset()
-    if cases and chosen(()) and not passes(()) and not (test.allow_for_noise(base) and passes(())):
+    if cases and chosen(()) and not passes((), quick) and not (test.allow_for_noise(base) and passes(())):
         ranks = _ranks(base, allowed)
         raised = fewest_to_raise(ranks, lambda lowered: passes(ranks.keys() - lowered), max_runs)
         kept |= dict.fromkeys(raised, f"Raised to FP32 to meet the tolerance, which {half.label} missed.")
@@ -176,11 +175,17 @@ def _ranks(model: ir.Model, allowed: Mapping[str, Slots]) -> dict[str, int]:
 
 
 class _ToleranceTest:
-    def __init__(self, cases: Sequence[RangeCase], accept: Accept, open_session: OpenSession) -> None:
+    def __init__(
+        self, cases: Sequence[RangeCase], accept: Accept, open_session: OpenSession, *, defers: bool = False
+    ) -> None:
         self._cases = cases
         self._accept = accept
         self._open_session = open_session
-        self._order = [index for index, case in enumerate(cases) if case.may_miss < 1]
+        self._order = [
+            index
+            for index, case in enumerate(cases)
+            if case.may_miss < 1 and not (defers and case.is_deferred)
+        ]
         self._bar = 1.0
 
     def passes(self, model: ir.Model) -> bool:
