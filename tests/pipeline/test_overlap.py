@@ -6,6 +6,7 @@ import threading
 import zipfile
 from types import SimpleNamespace
 
+import numpy as np
 import onnx
 import pytest
 
@@ -84,6 +85,19 @@ def test_a_settled_partition_is_begun_while_the_model_runs(job, shared):
 
     job(FILTERED, ROWS, on_progress=on_progress).check({"x": noise(3, 64)})
     assert early == [[["MatMul", "Relu"]]]
+
+
+def test_a_partition_that_is_known_to_need_repair_is_not_begun(job, shared, tmp_path):
+    model = onnx.ModelProto()
+    model.CopyFrom(RESIZED_RECURRENCE)
+    model.graph.node.add(op_type="NonZero", input=["y"], output=["where"])
+    model.graph.output.add(name="where")
+    assert job(model, {"L": [2, 4, 8]}, cache=Folder(tmp_path)).report.repairs[0].builds > 0
+
+    shared.requests.clear()
+    model.graph.initializer[0].raw_data = np.float32([1, 2, 3, 4]).tobytes()
+    assert job(model, {"L": [2, 4, 8]}, cache=Folder(tmp_path)).report.repairs[0].builds == 0
+    assert len(shared.requests) == 1
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

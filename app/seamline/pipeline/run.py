@@ -24,6 +24,7 @@ from seamline.pipeline.precision import STRATEGIES
 from seamline.pipeline.progress import JobLog
 from seamline.pipeline.reference.observe import Watch
 from seamline.pipeline.reference.runs import Reference
+from seamline.pipeline.repair.records import RepairCache
 from seamline.pipeline.repair.repairer import Repairer
 from seamline.pipeline.task import Builder, Cache, Task
 from seamline.schema.progress import Progress
@@ -58,13 +59,8 @@ def run(
         reference = beside.submit(Reference, job, analysed.analysis, analysed.bounds, watch)
         if watch != Watch():
             # The local builder's process also parses, which planning needs it for.
-            if (
-                builder
-                and job.works_ahead
-                and job.options.precision == "fp32"
-                and not job.options.require_full
-            ):
-                engines.start(settled(job, placement))
+            if builder is not None:
+                _build_early(job, placement, engines)
             placement = with_observed_shapes(job, placement, reference)
         packager = stack.enter_context(contextlib.closing(Packager(job, engines, reference)))
         graphs = GraphCheck(job, reference, beside)
@@ -97,3 +93,9 @@ def compile_candidate(
             if not candidate.findings:
                 return repairer.finish(candidate)
             placement = repairer.repair(candidate)
+
+
+def _build_early(job: Job, placement: Placement, engines: EngineBuilder) -> None:
+    """Begin the engines that no run, precision or known repair will change."""
+    if job.works_ahead and job.options.precision == "fp32" and not job.options.require_full:
+        engines.start(RepairCache(job, placement, engines).needing_none(settled(job, placement)))

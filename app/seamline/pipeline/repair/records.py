@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Sequence
 
 import onnx_ir as ir
 from pydantic import TypeAdapter
@@ -14,7 +15,7 @@ from seamline.graph.fingerprint import Fingerprints
 from seamline.pipeline.build.engines import EngineBuilder
 from seamline.pipeline.job import Job
 from seamline.pipeline.planning.analysed import AnalysedGraph
-from seamline.pipeline.planning.partitions import trial_profiles
+from seamline.pipeline.planning.partitions import PlannedPartition, trial_profiles
 from seamline.pipeline.planning.placement import Placement
 from seamline.pipeline.precision.formats import FORMATS
 from seamline.pipeline.precision.lowering import lower_unchecked
@@ -79,6 +80,11 @@ class RepairCache:
         records = TypeAdapter(list[RepairRecord]).validate_json(self._path.read_bytes())
         free = {"builds": 0, "seconds": 0.0}
         return [each.model_copy(update={"repair": each.repair.model_copy(update=free)}) for each in records]
+
+    def needing_none(self, partitions: Sequence[PlannedPartition]) -> list[PlannedPartition]:
+        """Those that no earlier job had to repair."""
+        repaired = {name for record in self.get() for name in record.partition}
+        return [each for each in partitions if repaired.isdisjoint(map(name_of, each.group.nodes))]
 
     def put(self, records: list[RepairRecord]) -> None:
         if self._cache is not None and all(record.is_lasting for record in records):
