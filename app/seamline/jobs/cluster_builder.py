@@ -15,7 +15,7 @@ from seamline.jobs.context import WorkerContext
 from seamline.jobs.retry import RetryPolicy
 from seamline.jobs.shared_build import build_queue, build_queues, moved, store_outcome
 from seamline.jobs.workflows import Workflows
-from seamline.reuse.key import digest
+from seamline.pipeline.source import digest
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.store.builds import BuildId, Order, Outcome
 from seamline.store.queue import Claim

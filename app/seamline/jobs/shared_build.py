@@ -10,7 +10,7 @@ from seamline.errors import DiskFullError, JobCancelledError, SeamlineError, is_
 from seamline.jobs.context import WorkerContext
 from seamline.jobs.retry import RetryPolicy, retry_forever
 from seamline.jobs.routine import Routine
-from seamline.reuse.key import digest
+from seamline.pipeline.source import digest
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.job import Worker
 from seamline.schema.report import Failure

@@ -16,10 +16,11 @@ from seamline.local.cache import FolderCache
 from seamline.local.inputs import model_files, sample_files
 from seamline.nvidia.device import find_device
 from seamline.pipeline.admission import check_backends
+from seamline.pipeline.source import digest
 from seamline.pipeline.task import Task
 from seamline.report.files import write_reports
 from seamline.report.gates import with_gates
-from seamline.reuse.key import digest, installed_versions, request_key, result_key
+from seamline.reuse.key import installed_versions, request_key, result_key
 from seamline.reuse.report import is_repeatable, reused_report
 from seamline.schema.config import PipelineConfig
 from seamline.schema.device import Device

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
 from collections.abc import Mapping
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from seamline.errors import InputError
 from seamline.export.archive import sha256_of
-from seamline.pipeline.source import SOURCE, source_digest
+from seamline.pipeline.source import SOURCE, digest, source_digest
 from seamline.schema.config import PipelineConfig
 from seamline.schema.device import Device
 from seamline.schema.options import Options
@@ -29,10 +27,6 @@ _LIBRARIES = (
     "sympy",
     "z3-solver",
 )
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def request_key(model: Any, samples: Any, options: Options, *scope: str) -> str:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from seamline.errors import ConflictError, InputError, InvalidOptionsError, QueueFullError
-from seamline.reuse.key import digest, request_key
+from seamline.pipeline.source import digest
+from seamline.reuse.key import request_key
 from seamline.schema.job import Job, JobRequest
 from seamline.schema.options import Options
 from seamline.store.database import Database, Now

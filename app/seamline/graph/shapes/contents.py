@@ -158,8 +158,7 @@ def _remainder(operands: Operands, a: Dim, b: Dim) -> Dim:
 
 
 def _cast(operands: Operands, a: Dim) -> Dim:
-    dtype = operands.node.outputs[0].dtype
-    if dtype == ir.DataType.BOOL:
+    if operands.node.outputs[0].dtype == ir.DataType.BOOL:
         return 1 - operands.symbols.apply("equal", a, 0)
     return a if _is_float(operands) else _truncate(operands.symbols, a)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -20,6 +19,7 @@ from seamline.pipeline.build.timing_cache import TimingBuilder
 from seamline.pipeline.job import Job
 from seamline.pipeline.planning.partitions import PlannedPartition, Profiles
 from seamline.pipeline.provenance import library_versions
+from seamline.pipeline.source import digest
 from seamline.pipeline.task import Builder, Cache
 from seamline.report.wording import count
 from seamline.schema.build import BuildRequest, BuildResult
@@ -188,4 +188,4 @@ class EngineBuilder:
             [name, backend.version(), backend.options.model_dump(mode="json")],
             [target, self._job.options.tf32, self.environment],
         ]
-        return hashlib.sha256(json.dumps(ingredients, sort_keys=True).encode()).hexdigest()
+        return digest(*ingredients)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from seamline.backends import registry
 from seamline.nvidia.device import find_device
-from seamline.pipeline.source import source_digest
+from seamline.pipeline.source import digest, source_digest
 from seamline.pipeline.task import Builder, Cache
 from seamline.schema.build import BuildRequest, BuildResult
 
@@ -47,5 +45,5 @@ class TimingBuilder:
             gpu,
             request.backend_options.get("hardware_compatible"),
         ]
-        key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+        key = digest(*identity)
         return request.model_copy(update={"timing_cache": self._folder / f"{key}.timings"})

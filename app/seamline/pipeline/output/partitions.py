@@ -17,6 +17,7 @@ from seamline.partition.selector import Refusal
 from seamline.pipeline.job import Job
 from seamline.pipeline.planning.partitions import PlannedPartition
 from seamline.pipeline.planning.placement import Placement
+from seamline.pipeline.precision.formats import HALVES
 from seamline.pipeline.precision.slots import computes_floats
 from seamline.report.reasons import reason_for
 from seamline.schema.manifest import Partition
@@ -133,7 +134,7 @@ def _precision(job: Job, placement: Placement, partitions: Sequence[PlannedParti
     for partition in (partition for partition in partitions if partition.group.accelerated):
         for node in partition.group.own_nodes:
             dtypes = {value.dtype for value in (*node.inputs, *node.outputs) if value is not None}
-            uploaded = dtypes & {ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
+            uploaded = dtypes & HALVES.keys()
             halves |= uploaded
             total += flops[node]
             reduced += (

@@ -10,10 +10,10 @@ from seamline.graph.edges import bodies, name_of, reads, with_nested
 from seamline.graph.origins import origins
 from seamline.pipeline.comparison.difference import TOLERANCES
 from seamline.pipeline.planning.partitions import PlannedPartition
+from seamline.pipeline.precision.formats import HALVES
 from seamline.pipeline.precision.slots import MOVES
 from seamline.schema.options import Precision
 
-_HALVES: dict[ir.DataType | None, Precision] = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
 _CASTS = ("Cast", "CastLike")
 _EXACT = MOVES.union(
     (*_CASTS, "Constant", "ConstantOfShape", "Shape", "Neg", "Abs", "Sign", "Relu", "Floor", "Ceil", "Round"),
@@ -35,7 +35,7 @@ def arithmetic_of(
                 # Folding did the arithmetic of the nodes that it stands for.
                 folded = (sources[name] for name in origins(value) if name in sources)
                 used = (v for n in folded if _computes(n) for v in (value, *n.inputs) if v is not None)
-                formats += [_HALVES.get(each.dtype, "fp32") for each in used]
+                formats += [HALVES.get(each.dtype, "fp32") for each in used]
             elif value.dtype is None or value.dtype.is_floating_point():
                 formats.append(found.get(name_of(value), "fp32"))
         found |= dict.fromkeys(
@@ -56,7 +56,7 @@ def _computes(node: ir.Node) -> bool:
 
 
 def _rounds_to(node: ir.Node) -> list[Precision]:
-    halves = [_HALVES[value.dtype] for value in node.outputs if value.dtype in _HALVES]
+    halves = [HALVES[value.dtype] for value in node.outputs if value.dtype in HALVES]
     if node.op_type in _CASTS and (source := node.inputs[0]) is not None:
         return halves if source.dtype not in (node.outputs[0].dtype, *_HELD_EXACTLY) else []
     return halves if _computes(node) and not bodies(node) else []

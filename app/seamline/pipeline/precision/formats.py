@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from seamline.schema.options import Precision
+
 
 @dataclass(frozen=True)
 class Format:
@@ -31,3 +33,4 @@ FORMATS = {
         "BF16", ir.DataType.BFLOAT16, 3.3895e38, 2.0**-126, 13, has_narrow_range=False, runs_on_cpu=False
     ),
 }
+HALVES: dict[ir.DataType | None, Precision] = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}

@@ -12,7 +12,7 @@ from seamline.graph.edges import name_of
 from seamline.graph.simplify.flatten import flatten
 from seamline.pipeline.planning.partitions import Lowered
 from seamline.pipeline.precision.evidence import Evidence, Feeds, RangeCase
-from seamline.pipeline.precision.formats import FORMATS, Format
+from seamline.pipeline.precision.formats import FORMATS, HALVES, Format
 from seamline.pipeline.precision.observe import OpenSession, Seen, observe
 from seamline.pipeline.precision.opset import upgrades
 from seamline.pipeline.precision.risks import risks
@@ -36,7 +36,6 @@ Accept = Callable[[int, Feeds], float]
 
 MAX_RUNS = 32
 _QUANTISING = ("QuantizeLinear", "DequantizeLinear")
-_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def lower(
@@ -125,7 +124,7 @@ def _why_untouched(model: ir.Model) -> str:
     if any(node.op_type in _QUANTISING for node in model.graph.all_nodes()):
         return "The partition is quantised, and is compiled as it is."
     if any(
-        node.op_type != "Cast" and value.dtype in _HALVES for node in model.graph for value in node.outputs
+        node.op_type != "Cast" and value.dtype in HALVES for node in model.graph for value in node.outputs
     ):
         return "The model is in half precision already, and has this node in FP32."
     return "" if "" in model.opset_imports else "The partition has none of ONNX's own operators."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Sequence
 
@@ -22,6 +21,7 @@ from seamline.pipeline.precision.lowering import lower_unchecked
 from seamline.pipeline.provenance import versions
 from seamline.pipeline.repair.remedies import Remedy
 from seamline.pipeline.repair.trials import piece
+from seamline.pipeline.source import digest
 from seamline.schema.base import Frozen
 from seamline.schema.options import Precision
 from seamline.schema.report import Repair
@@ -72,7 +72,7 @@ class RepairCache:
                 versions(job),
                 builder.environment,
             ]
-            self._key = hashlib.sha256(json.dumps(ingredients, sort_keys=True).encode()).hexdigest()
+            self._key = digest(*ingredients)
 
     def get(self) -> list[RepairRecord]:
         if self._cache is None or not self._cache.get(self._key, self._path):
