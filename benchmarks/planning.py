@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 import seamline
-from seamline.graph.collector import collector_paused
+from seamline.collector import collector_paused
 from seamline.partition.boundaries import Link, minimise_boundaries
 from seamline.partition.search import Problem, search
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from seamline.cli import streams
+from seamline.collector import starting_up
 from seamline.errors import InputError, NotFoundError
 
 if TYPE_CHECKING:
@@ -51,16 +52,18 @@ def serve(
     ] = None,
 ) -> None:
     """Run the API, its console and a worker."""
-    from seamline.api import server
-    from seamline.api.settings import ApiSettings
+    with starting_up():
+        from seamline.api import server
+        from seamline.api.settings import ApiSettings
 
     server.serve(ApiSettings.read(host=host, port=port, data_dir=data_dir, workers=workers))
 
 
 def worker(data_dir: DataDir = None) -> None:
     """Run one more worker."""
-    from seamline.api import process
-    from seamline.api.settings import ApiSettings
+    with starting_up():
+        from seamline.api import process
+        from seamline.api.settings import ApiSettings
 
     process.work(ApiSettings.read(data_dir=data_dir))
 
@@ -120,7 +123,8 @@ def revoke_key(
 
 
 def _open_store(data_dir: Path | None, auto_migrate: bool | None = None) -> Store:
-    from seamline.store import ServiceSettings, Store
+    with starting_up():
+        from seamline.store import ServiceSettings, Store
 
     return Store.open(ServiceSettings.read(data_dir=data_dir, auto_migrate=auto_migrate))
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from seamline.collector import collector_paused
 from seamline.graph.analysis import Analysis, analyse
-from seamline.graph.collector import collector_paused
 from seamline.graph.dependent_dims import dependent_dims, in_free_dims, may_have_dependent_dims
 from seamline.graph.edges import name_of, operator_of
 from seamline.graph.kv_cache import appended, find_kv_cache

@@ -10,9 +10,9 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from seamline.collector import collector_paused
 from seamline.errors import InvalidModelError
 from seamline.graph import maps
-from seamline.graph.collector import collector_paused
 from seamline.graph.mapped import MappedTensor
 from seamline.graph.reading import archive, operators, versions, wire
 from seamline.graph.reading.outline import declared_values, outline

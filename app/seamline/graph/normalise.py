@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from seamline.graph.collector import collector_paused
+from seamline.collector import collector_paused
 from seamline.graph.simplify.flatten import flatten
 from seamline.graph.simplify.origin_tracker import OriginTracker
 from seamline.graph.simplify.prune import prune

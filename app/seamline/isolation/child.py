@@ -38,6 +38,8 @@ _WATCH_SECONDS = 0.1
 _MAX_MESSAGE_BYTES = 2**30
 _INHERITED = {"PATH", "HOME", "LANG", "LC_ALL", "LC_CTYPE", "TMPDIR", "TZ", "LD_LIBRARY_PATH", "PYTHONHOME"}
 _INHERITED_PREFIXES = ("CUDA_", "NVIDIA_VISIBLE_", "NVIDIA_DRIVER_", "OMP_", "OPENBLAS_")
+# OpenBLAS starts a thread for each core as NumPy loads. An idle one spins for 2**this cycles, by default 28.
+_DEFAULTS = {"OPENBLAS_THREAD_TIMEOUT": "18"}
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]);"
     "from seamline.isolation.main import serve; serve(int(sys.argv[2]), int(sys.argv[3]))"
@@ -211,8 +213,9 @@ class _Process:
 
 def _environment(malloc: Sequence[str]) -> dict[str, str]:
     tunables = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in malloc)} if malloc else {}
-    return tunables | {
+    inherited = {
         name: value
         for name, value in os.environ.items()
         if name in _INHERITED or name.startswith(_INHERITED_PREFIXES)
     }
+    return _DEFAULTS | tunables | inherited

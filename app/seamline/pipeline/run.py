@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
-from seamline.graph.collector import collector_paused
+from seamline.collector import collector_paused
 from seamline.pipeline.build.engines import EngineBuilder
 from seamline.pipeline.build.local import LocalBuilder
 from seamline.pipeline.candidate import Candidate, Step

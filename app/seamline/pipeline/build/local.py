@@ -13,6 +13,7 @@ from typing import Self
 import psutil
 
 from seamline.backends import registry
+from seamline.collector import starting_up
 from seamline.errors import BuildError, CrashError, MemoryLimitError, SeamlineError, TimeLimitError
 from seamline.isolation import Child
 from seamline.isolation.cores import usable_cores
@@ -112,6 +113,7 @@ class LocalBuilder:
 # The rest runs in the child.
 
 
+@starting_up()
 def _warm(backend: str) -> None:
     with contextlib.suppress(SeamlineError):
         registry.find(backend).warm()

@@ -14,8 +14,8 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
+from seamline.collector import collector_paused
 from seamline.errors import BackendUnavailableError, ExecutionError
-from seamline.graph.collector import collector_paused
 from seamline.graph.draft import Draft
 from seamline.graph.names import Names
 from seamline.graph.save import Scratch

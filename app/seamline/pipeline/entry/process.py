@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from seamline.collector import starting_up
 from seamline.errors import ChildError, InvalidDatasetError, InvalidModelError, SeamlineError
 from seamline.isolation import Child, ask_parent, in_background
 from seamline.isolation.memory import HUGE_PAGES
@@ -136,6 +137,7 @@ def _local_builder(config: PipelineConfig) -> Any:
     return LocalBuilder(config)
 
 
+@starting_up()
 def _warm(config: PipelineConfig) -> None:
     _local_builder(config).warm()
     from seamline.pipeline.entry.warm import warm
@@ -161,7 +163,8 @@ def _run(task: Task, shared_builder: bool, shared_cache: bool) -> Report:
 
 
 def _inspect_model(path: Path, workspace: Path, config: PipelineConfig) -> Inspection:
-    from seamline.graph.describe import inspect
+    with starting_up():
+        from seamline.graph.describe import inspect
 
     return inspect(path, workspace, config)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import sys
 
@@ -41,7 +40,5 @@ def warm() -> None:
     onnxruntime.InferenceSession(proto.SerializeToString(), providers=[CPU])
     for schema in (Options, Report, Manifest):
         schema.model_rebuild()
-    # The libraries' objects live as long as the process, so no collection need scan them.
-    gc.freeze()
     # Threads that copy or hash need the GIL between two chunks, and would wait 5 ms for it each time.
     sys.setswitchinterval(0.0002)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 import onnx_ir as ir
 
-from seamline.graph.collector import collector_paused
+from seamline.collector import collector_paused
 from seamline.graph.draft import Draft
 from seamline.graph.edges import name_of
 from seamline.graph.names import Names
