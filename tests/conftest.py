@@ -2,6 +2,14 @@ import uuid
 
 import pytest
 
+from seamline.collector import starting_up
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with starting_up():
+        return (yield)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def cache_homes(tmp_path_factory):

@@ -18,7 +18,9 @@ CENTURY_DAYS = 36_500
 def opened(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
     with tarfile.open(Path(__file__).with_name("data.tar.xz")) as archive:
-        archive.extractall(folder, filter="data")
+        # Python 3.11 has filters only from 3.11.4 on.
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)
     # Nothing in it may expire, however old it becomes.
     timeouts = {
         "retention_days": CENTURY_DAYS,
