@@ -179,6 +179,12 @@ class ConflictError(SeamlineError):
     code = "conflict"
 
 
+class PreconditionError(ConflictError):
+    """An alias does not point where the caller expected, since someone else has moved it."""
+
+    code = "precondition_failed"
+
+
 class QuotaError(SeamlineError):
     """A project stores as much as it may."""
 

@@ -9,6 +9,8 @@ from tests.api.project import OPTIONS, problem, sha256
 
 PUBLIC = {"get_health", "get_readiness", "get_report_schema", "follow_link"}
 ADMIN = {"delete_model", "delete_dataset", "delete_job", "list_audit_entries", "get_metrics"}
+ADMIN |= {"delete_release", "delete_alias"}
+ADMIN |= {"set_project_webhook", "get_project_webhook", "delete_project_webhook"}
 
 
 @pytest.fixture(scope="module")
@@ -23,10 +25,15 @@ def ids(project):
     """One of each thing that a route can name."""
     webhook = {"url": "http://127.0.0.1/", "secret": base64.b64encode(bytes(32)).decode()}
     upload = project.http.post("/v1/uploads", json={"size": 2, "sha256": sha256(b"up")}).json()
+    job_id = project.finished_job(webhook=webhook)
+    project.http.put("/v1/webhook", json=webhook).raise_for_status()
+    project.http.post("/v1/releases", json={"name": "encoder", "job_id": job_id}).raise_for_status()
+    project.http.put("/v1/releases/encoder/aliases/production", json={"version": 1}).raise_for_status()
     return {
         "model_id": project.add_model(),
         "dataset_id": project.add_dataset(),
-        "job_id": project.finished_job(webhook=webhook),
+        "job_id": job_id,
+        "release": "encoder",
         "upload_id": upload["id"],
         "name": "report.json",
     }
@@ -35,9 +42,16 @@ def ids(project):
 def call(client, method, path, entry, ids):
     query = {"against": ids["job_id"], "offset": 0}
     required = [each["name"] for each in entry.get("parameters", []) if each["required"]]
-    body = {"model_id": ids["model_id"], **OPTIONS} if entry["operationId"] == "submit_job" else None
+    body = {
+        "submit_job": {"model_id": ids["model_id"], **OPTIONS},
+        "create_release": {"name": ids["release"], "job_id": ids["job_id"]},
+        "move_alias": {"version": 1},
+    }.get(entry["operationId"])
+    path = path.replace("releases/{name}", "releases/{release}")
     params = {name: value for name, value in query.items() if name in required}
-    return client.request(method, path.format(**ids), params=params, json=body)
+    return client.request(
+        method, path.format(**ids, version=1, alias="production", file=ids["name"]), params=params, json=body
+    )
 
 
 def test_every_route_but_the_public_ones_needs_a_valid_key(api, project, operations, ids):
@@ -60,7 +74,7 @@ def test_every_route_is_open_to_its_role_and_closed_to_lower_ones(project, opera
     for method, path, entry in operations:
         name = entry["operationId"]
         if name not in PUBLIC:
-            reads = method in ("get", "head") or name == "create_link"
+            reads = method in ("get", "head") or name.endswith("_link")
             needed = "admin" if name in ADMIN else "read" if reads else "submit"
             assert entry["x-role"] == needed
             status = call(client, method, path, entry, ids).status_code
@@ -74,7 +88,7 @@ def test_to_another_project_every_id_looks_like_one_that_never_was(project, new_
         if entry["operationId"] in PUBLIC:
             continue
         theirs, nobodys = (call(other, method, path, entry, each) for each in (ids, unknown))
-        if "{" not in path and entry["operationId"] != "submit_job":
+        if "{" not in path and entry["operationId"] not in ("submit_job", "create_release"):
             assert not any(secret in theirs.text for secret in (project.name, *ids.values())), path
             continue
         assert theirs.status_code == nobodys.status_code == 404, (method, path)

@@ -54,7 +54,8 @@ def test_the_precision_share_counts_the_asked_format_and_narrower_ones(asked, sh
 def test_every_gate_of_the_options_is_judged_and_none_that_was_not_set():
     limits = dict.fromkeys(Gates.model_fields, 1) | {"no_fallback_ops": ["X"], "no_regression_against": "j"}
     limits["min_verification_level"] = "graph"
-    assert [result.gate for result in evaluate(Gates(**limits), chain(), None)] == list(Gates.model_fields)
+    del limits["regression"]
+    assert [result.gate for result in evaluate(Gates(**limits), chain(), None)] == list(limits)
     assert evaluate(Gates(), chain(), None) == ()
 
 

@@ -11,14 +11,26 @@ from starlette.middleware.cors import CORSMiddleware
 
 from seamline.api import openapi, problems
 from seamline.api.middleware import Guard, Tracing
-from seamline.api.routes import artifacts, jobs, sources, system, uploads
+from seamline.api.routes import aliases, artifacts, jobs, releases, sources, system, uploads
 from seamline.api.service import Service
 from seamline.console import pages
 
-_ROUTERS = (sources.models, sources.datasets, uploads.router, jobs.router, artifacts.router, system.router)
+_ROUTERS = (
+    sources.models,
+    sources.datasets,
+    uploads.router,
+    jobs.router,
+    artifacts.router,
+    # Before the releases' routes, which would take 'aliases' for an alias.
+    aliases.router,
+    aliases.webhook,
+    releases.router,
+    system.router,
+)
 _EXPOSED = (
     "Accept-Ranges",
     "Content-Disposition",
+    "Content-Location",
     "Content-Range",
     "ETag",
     "Idempotent-Replayed",

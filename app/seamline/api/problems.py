@@ -28,6 +28,7 @@ _STATUSES: dict[type, int] = {
     errors.ForbiddenError: 403,
     errors.NotFoundError: 404,
     errors.ConflictError: 409,
+    errors.PreconditionError: 412,
     errors.LimitError: 413,
     errors.QuotaError: 413,
     errors.InputError: 422,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
 from anyio import to_thread
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Header, Query
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
@@ -23,6 +23,10 @@ PUBLIC: dict[str, Any] = {ROLE: None, "security": []}
 
 Limit = Annotated[int, Query(ge=1, le=1000, description="The most items in a page.")]
 Cursor = Annotated[str | None, Query(max_length=200, description="An earlier page's `next_cursor`.")]
+IdempotencyKey = Annotated[
+    str | None,
+    Header(description="Sending the same key and body again gives the same answer, and does nothing."),
+]
 
 
 def needs(role: Role) -> dict[str, Any]:

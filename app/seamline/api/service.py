@@ -22,6 +22,7 @@ from seamline.api.metrics import Metrics
 from seamline.api.rates import RateLimiter
 from seamline.api.settings import ApiSettings
 from seamline.errors import DiskFullError, UnavailableError
+from seamline.releases.change import Origin
 from seamline.schema.access import Caller
 from seamline.store import Store
 from seamline.store.objects import translated
@@ -71,15 +72,22 @@ class Call:
     def project(self) -> str:
         return self.caller.project
 
+    def origin(self, idempotency_key: str | None) -> Origin:
+        return Origin(self.project, self.caller.actor, REQUEST_ID.get(), idempotency_key)
+
     def audit(self, action: str, target: str) -> None:
         """The deed is done, so an outage must not make it look failed. The log has it in any case."""
-        actor = self.caller.actor
-        about = {"project": self.project, "actor": actor, "action": action, "target": target}
-        logger.info("%s %s", action, target, extra=about)
+        about = self.log(action, target)
         try:
-            self.store.audit.record(self.project, actor, action, target, REQUEST_ID.get())
+            self.store.audit.record(self.project, self.caller.actor, action, target, REQUEST_ID.get())
         except (UnavailableError, DiskFullError) as error:
             logger.error("Not recorded in the database: %s", error.detail, extra=about)
+
+    def log(self, action: str, target: str) -> dict[str, str]:
+        """The log's line for an audit entry. Returns its fields."""
+        about = {"project": self.project, "actor": self.caller.actor, "action": action, "target": target}
+        logger.info("%s %s", action, target, extra=about)
+        return about
 
 
 async def service_of(request: Request) -> Service:

@@ -117,9 +117,14 @@ def _ratio(error: float, allowed: float) -> float:
 
 
 def limits_for(accuracy: Accuracy | None, output: str, found: Tally) -> AccuracyLimits:
-    """The output's own limits, or else those for all outputs, or else the default.
+    default = DEFAULT_FOR_FLOATS if found.has_floats else DEFAULT_FOR_LABELS
+    return given_limits(accuracy, output, found) or default
 
-    Integers and text have only an agreement, so other limits do not replace its default.
+
+def given_limits(accuracy: Accuracy | None, output: str, found: Tally) -> AccuracyLimits | None:
+    """The output's own limits, or else those for all outputs.
+
+    Integers and text have only an agreement, so other limits are not theirs.
     """
     for given in (accuracy.outputs.get(output), accuracy) if accuracy else ():
         if given is None:
@@ -129,7 +134,7 @@ def limits_for(accuracy: Accuracy | None, output: str, found: Tally) -> Accuracy
             found.has_floats and (limits.min_cosine, limits.min_snr_db) != (None, None)
         ):
             return limits
-    return DEFAULT_FOR_FLOATS if found.has_floats else DEFAULT_FOR_LABELS
+    return None
 
 
 def total(tallies: Iterable[Tally]) -> Tally:

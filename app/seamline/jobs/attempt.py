@@ -19,6 +19,7 @@ from seamline.errors import (
     UnavailableError,
 )
 from seamline.isolation import in_background
+from seamline.jobs.baseline import fetch_baseline
 from seamline.jobs.cluster_builder import ClusterBuilder
 from seamline.jobs.context import WorkerContext
 from seamline.jobs.journal import Journal
@@ -126,7 +127,7 @@ class Attempt:
             o.makes_engines for o in offers if o.name in options.all_backends
         ):
             self._context.compilers.prepare(project)
-        baseline_id, calibration = options.gates.no_regression_against, job.calibration_dataset_id
+        calibration = job.calibration_dataset_id
         self._retrying(store.blobs.link, project, job.model_id, folder / "model")
         task = Task(
             model=folder / "model",
@@ -140,8 +141,10 @@ class Attempt:
             output=output,
             workspace=folder / "work",
             model_name=job.model_name,
+            job_id=job.id,
+            labels=job.labels,
             source_sha256=job.model_id,
-            baseline=self._retrying(store.jobs.report, project, baseline_id) if baseline_id else None,
+            baseline=self._retrying(fetch_baseline, store, project, job, folder / "baseline"),
             config=store.settings.pipeline_config(),
         )
         task.workspace.mkdir()

@@ -40,5 +40,6 @@ def reuse(store: Store, claim: Claim, key: str, output: Path) -> tuple[str, Repo
     if not store.blobs.keep(claim.project, {one.sha256 for one in shared}, job_id=claim.job.id):
         return None
     report = reused_report(report, f"job {earlier}", claim.job.model_name, time.monotonic() - began)
+    report = report.model_copy(update={"job_id": claim.job.id, "labels": claim.job.labels})
     write_reports(report, output)
     return earlier, report, shared

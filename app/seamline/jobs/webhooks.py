@@ -4,29 +4,27 @@ from __future__ import annotations
 
 import base64
 import hmac
-import json
 import time
 
 import httpx
 
 from seamline.errors import InputError
-from seamline.schema.job import Job
 from seamline.store import Store
 from seamline.store.webhooks import check_webhook
 
 _SECONDS = 15
 
 
-def deliver(store: Store, job_id: str, attempt: int) -> float | None:
+def deliver(store: Store, id: str, attempt: int) -> float | None:
     """Make this attempt, counted from 1. Returns the seconds until the next, or None if there is none."""
-    pending = store.deliveries.pending(job_id)
+    pending = store.deliveries.pending(id)
     if pending is None:
         return None
-    job, webhook = pending
+    body, webhook = pending
     status = 0
     try:
-        # Checked again, because the operator may have withdrawn the host since the job was submitted.
-        status = _post(job, *check_webhook(webhook, store.settings))
+        # Checked again, because the operator may have withdrawn the host since the webhook was given.
+        status = _post(f"msg_{id}", body, *check_webhook(webhook, store.settings))
         detail = f"The receiver answered {status}." + (
             " Redirects are not followed." if status // 100 == 3 else ""
         )
@@ -37,17 +35,15 @@ def deliver(store: Store, job_id: str, attempt: int) -> float | None:
     waits = store.settings.webhook_retry_seconds
     delivered = httpx.codes.is_success(status)
     if delivered or status == httpx.codes.GONE or attempt > len(waits):
-        store.deliveries.record(job_id, attempt, "delivered" if delivered else "failed", detail)
+        store.deliveries.record(id, attempt, "delivered" if delivered else "failed", detail)
         return None
-    store.deliveries.record(job_id, attempt, "pending", detail)
+    store.deliveries.record(id, attempt, "pending", detail)
     return waits[attempt - 1]
 
 
-def _post(job: Job, url: httpx.URL, key: bytes) -> int:
-    data = job.model_dump(mode="json")
-    body = json.dumps({"type": f"job.{job.state}", "timestamp": data["ended_at"], "data": data})
-    # The id is the same in each attempt, so that a receiver can tell a repeat.
-    id, now = f"msg_{job.id}", str(int(time.time()))
+def _post(id: str, body: str, url: httpx.URL, key: bytes) -> int:
+    """The id is the same in each attempt, so that a receiver can tell a repeat."""
+    now = str(int(time.time()))
     signature = base64.b64encode(hmac.digest(key, f"{id}.{now}.{body}".encode(), "sha256")).decode()
     headers = {
         "content-type": "application/json",

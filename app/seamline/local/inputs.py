@@ -14,6 +14,7 @@ from seamline.export.archive import sha256_of
 from seamline.graph.reading import sniff
 from seamline.isolation import Child
 from seamline.pipeline.task import Task
+from seamline.schema.artifacts import PARTITIONED_FILES
 from seamline.schema.config import PipelineConfig
 
 # The key under which a tensor names its file. A model without these bytes has no external data.
@@ -60,6 +61,12 @@ def model_files(task: Task) -> InputFiles:
 
 def sample_files(dataset: Path | None, task: Task) -> InputFiles:
     return InputFiles(_files_at(dataset, task) if dataset else {})
+
+
+def baseline_files(task: Task) -> InputFiles:
+    """The baseline's model, where the job runs it."""
+    model = task.baseline.model if task.baseline and task.options.compares_outputs else None
+    return InputFiles({name: model.with_name(name) for name in PARTITIONED_FILES} if model else {})
 
 
 def _files_at(path: Path, task: Task) -> dict[str, Path]:

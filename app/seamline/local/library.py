@@ -19,9 +19,9 @@ from seamline.folder_cache import FolderCache
 from seamline.local.reuse import JobCache
 from seamline.pipeline.admission import check_backends
 from seamline.pipeline.entry.process import Runner
-from seamline.pipeline.task import Task
+from seamline.pipeline.task import Baseline, Task
 from seamline.report.folder import baseline_of, output_folder
-from seamline.report.reading import read_report
+from seamline.report.reading import model_beside, read_report
 from seamline.schema.config import PipelineConfig
 from seamline.schema.options import Kind, Options
 from seamline.schema.progress import Progress
@@ -155,9 +155,12 @@ def _write_proto(model: Any, path: Path) -> Path:
     return path
 
 
-def _baseline(path: str | None) -> Report | None:
+def _baseline(path: str | None) -> Baseline | None:
+    if path is None:
+        return None
     try:
-        return None if path is None else read_report(Path(path))
+        return Baseline(name=path, report=read_report(Path(path)), model=model_beside(Path(path)))
     except InputError as error:
         hint = "Without a server, give the path of a report.json."
+        hint += " Releases are on a server." if "@" in path else ""
         raise InvalidOptionsError(f"gates.no_regression_against: {error.detail} {hint}") from None

@@ -13,13 +13,12 @@ from seamline.errors import GateError
 from seamline.export.archive import sha256_of
 from seamline.folder_cache import FolderCache
 from seamline.isolation import Child, in_background
-from seamline.local.inputs import model_files, sample_files
+from seamline.local.inputs import baseline_files, model_files, sample_files
 from seamline.nvidia.device import find_device
 from seamline.pipeline.admission import check_backends
 from seamline.pipeline.source import digest
 from seamline.pipeline.task import Task
 from seamline.report.files import write_reports
-from seamline.report.gates import with_gates
 from seamline.reuse.key import installed_versions, request_key, result_key
 from seamline.reuse.report import is_repeatable, reused_report
 from seamline.schema.config import PipelineConfig
@@ -41,11 +40,12 @@ class JobCache:
         options = check_backends(task.options, task.config)
         device = in_background(_device, task.config)
         datasets = [sample_files(each, task) for each in (task.samples, task.calibration)]
-        self._inputs = [model := model_files(task), *datasets]
+        baseline = baseline_files(task)
+        self._inputs = [model := model_files(task), *datasets, baseline]
         self.model_sha256 = model.sha256
         self._versions = installed_versions(task.config) | _plugin_versions(options.all_backends)
         backends = {name: registry.find(name).version() for name in options.all_backends}
-        request = request_key(model.digests, [each.digests for each in datasets], options)
+        request = request_key(model.digests, [each.digests for each in (*datasets, baseline)], options)
         self._key = result_key(request, self._versions, backends, device.result(), task.config)
 
     def get(self, key: str, into: Path) -> bool:
@@ -68,8 +68,8 @@ class JobCache:
                 path.unlink(missing_ok=True)
             return None
         report = reused_report(report, "an earlier run", task.model_name, time.monotonic() - self._began)
-        # The baseline's path is in the key, but not what that file says now.
-        report = with_gates(report, task.options.gates, task.baseline)
+        # The baseline's path and model are in the key, but not what its report says now.
+        report = task.gated(report)
         write_reports(report, task.output)
         return report
 

@@ -47,6 +47,8 @@ def admit(
         _check_enough_samples(own, samples)
 
     _check_each(options, samples, check)
+    if (to_baseline := options.gates.regression.accuracy) is not None:
+        _check_known("gates.regression.accuracy.outputs", "output", to_baseline.outputs, outputs)
     resolve_inputs(model, options, dataset or calibration)
     return options
 

@@ -8,12 +8,21 @@ from typing import Protocol
 
 from pydantic import Field
 
+from seamline.report.gates import with_gates
 from seamline.schema.base import Frozen
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.config import PipelineConfig
 from seamline.schema.description import DatasetDescription
 from seamline.schema.options import Options
 from seamline.schema.report import Report
+
+
+class Baseline(Frozen):
+    """What `gates.no_regression_against` names."""
+
+    name: str = Field(description="A release's NAME@VERSION, a job's id, or a path.")
+    report: Report
+    model: Path | None = Field(None, description="Its partitioned.onnx, with any weights beside it.")
 
 
 class Task(Frozen):
@@ -27,10 +36,19 @@ class Task(Frozen):
     output: Path = Field(description="An empty folder. Each file written directly into it is an artifact.")
     workspace: Path = Field(description="An empty folder for intermediate files. The caller removes it.")
     model_name: str = ""
+    job_id: str | None = None
+    labels: dict[str, str] = {}
     source_sha256: str | None = Field(None, description="Of `model`, where the caller knows it.")
     neighbours: bool = Field(False, description="Weights may lie beside the model. Never for an upload.")
-    baseline: Report | None = Field(None, description="What `gates.no_regression_against` names.")
+    baseline: Baseline | None = None
     config: PipelineConfig = PipelineConfig()
+
+    def gated(self, report: Report) -> Report:
+        """The report with the results of the gates."""
+        if self.baseline is None:
+            return with_gates(report, self.options.gates, None)
+        gates = self.options.gates.model_copy(update={"no_regression_against": self.baseline.name})
+        return with_gates(report, gates, self.baseline.report)
 
 
 class Builder(Protocol):

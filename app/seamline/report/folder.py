@@ -15,7 +15,7 @@ from seamline.errors import DiskFullError, InputError, SeamlineError, is_disk_fu
 from seamline.report.junit import render_junit_failure
 from seamline.report.markdown import render_markdown_failure
 from seamline.report.reading import read_report
-from seamline.schema.artifacts import is_artifact_name
+from seamline.schema.artifacts import PARTITIONED_FILES, is_artifact_name
 from seamline.schema.report import Failure
 
 StrPath = str | os.PathLike[str]
@@ -69,6 +69,7 @@ class _Folder:
     inputs: frozenset[str]
     """The names of the files here that the job reads, its baseline aside."""
     baselines: frozenset[str]
+    """The baseline's report and its model, which stay or go together."""
     is_read: bool
     """It lies in a folder that is an input, whose reader would meet any file written here."""
 
@@ -77,11 +78,12 @@ class _Folder:
         paths = [Path(given) for given in inputs if isinstance(given, str | os.PathLike)]
         files = _ours(path)
         reports = (Path(baseline), Path(baseline, _REPORT)) if baseline else ()
+        baselines = {file.name for file in files if any(_is_same(file, report) for report in reports)}
         return cls(
             path,
             paths[0].name if paths and isinstance(inputs[0], str | os.PathLike) else "",
             frozenset(file.name for file in files if any(_is_part_of(file, given) for given in paths)),
-            frozenset(file.name for file in files if any(_is_same(file, report) for report in reports)),
+            frozenset({*baselines, *PARTITIONED_FILES} if _REPORT in baselines else baselines),
             any(_is_same(above, given) for above in (path, *path.parents) for given in paths),
         )
 
@@ -97,12 +99,18 @@ class _Folder:
     def publish(self, staging: Path) -> None:
         # The verdicts come last, so that none passes before the files that it is about are there.
         fresh = {f.name: f for f in sorted(staging.iterdir(), key=lambda file: file.name in _VERDICTS)}
-        if _REPORT in self.baselines and not _is_next_baseline(staging, self.path):
+        stale: set[str] = set()
+        if _REPORT in self.baselines and _is_next_baseline(staging, self.path):
+            stale = {*PARTITIONED_FILES} - fresh.keys() - self.inputs
+        elif _REPORT in self.baselines:
             fresh = {_NEW_REPORT if name == _REPORT else name: file for name, file in fresh.items()}
+            fresh = {name: file for name, file in fresh.items() if name not in PARTITIONED_FILES}
         if clashes := fresh.keys() & self.inputs:
             raise InputError(
                 f"Writing '{self.path / min(clashes)}' would replace the job's input. Choose another folder."
             )
+        for name in stale:
+            (self.path / name).unlink(missing_ok=True)
         for name, file in fresh.items():
             file.replace(self.path / name)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,19 +14,10 @@ from seamline.errors import GateError
 from seamline.report import wording
 from seamline.report.causes import causes
 from seamline.report.diff import figures
-from seamline.report.interface import interface_changes
-from seamline.schema.diff import Figures, InterfaceChange
-from seamline.schema.options import LEVELS, Gates, Level
+from seamline.report.regression import regressions, scope, why_outputs_are_unknown
+from seamline.schema.diff import Figures
+from seamline.schema.options import LEVELS, Gates, Level, Regression
 from seamline.schema.report import Failure, GateResult, Report
-
-# What two sound runs of one model may differ by.
-_SHARE_SLACK = 0.001
-# A smaller bundle is mostly its manifest, which grows with each new option.
-_SIZE_FLOOR = 16 * 1024
-_SIZE_FACTOR = 1.1
-_LATENCY_FACTOR = 1.1
-_ERROR_FACTOR = 2.0
-_ERROR_FLOOR = 1e-5
 
 _REGRESSIONS_SHOWN = 12
 _NOT_MEASURED = "no latency was measured. That needs a compile on a worker with a GPU"
@@ -40,6 +31,7 @@ class _Evidence:
     report: Report
     figures: Figures
     baseline: Report | None
+    limits: Regression
 
 
 def with_gates(report: Report, gates: Gates, baseline: Report | None) -> Report:
@@ -53,9 +45,9 @@ def with_gates(report: Report, gates: Gates, baseline: Report | None) -> Report:
 
 
 def evaluate(gates: Gates, report: Report, baseline: Report | None) -> tuple[GateResult, ...]:
-    evidence = _Evidence(report, figures(report), baseline)
+    evidence = _Evidence(report, figures(report), baseline, gates.regression)
     results = []
-    for gate, limit in gates.model_dump(mode="json", exclude_defaults=True).items():
+    for gate, limit in gates.model_dump(mode="json", exclude={"regression"}, exclude_defaults=True).items():
         passed, actual, detail = _CHECKS[gate](limit, evidence)
         results.append(GateResult(gate=gate, passed=passed, limit=limit, actual=actual, detail=detail))
     return tuple(results)
@@ -198,49 +190,16 @@ def _no_regression(name: str, evidence: _Evidence) -> Finding:
         return _unknown(f"'{name}' is a plan, which built and verified nothing. Name a compile")
     if before.verification == "failed":
         return _unknown(f"'{name}' failed its verification and made no bundle. Name a job that made one")
-    changes = interface_changes(evidence.baseline, evidence.report)
-    found = [*(_breakage(change) for change in changes if change.breaks), *_regressions(before, after)]
+    found = list(regressions(evidence.baseline, evidence.report, evidence.limits))
     if found:
         more = f"; and {len(found) - _REGRESSIONS_SHOWN:,} more" if len(found) > _REGRESSIONS_SHOWN else ""
         return False, [*found], f"Against '{name}': {'; '.join(found[:_REGRESSIONS_SHOWN])}{more}."
     if after.kind == "compile" and before.device not in (None, after.device):
         now = f"this job on {after.device}" if after.device else "this job was not"
         return _unknown(f"'{name}' was timed on {before.device}, and {now}")
-    scope = " A plan has no error, size or latency to compare." if after.kind == "plan" else ""
-    return True, [], f"Nothing is worse than in '{name}'.{scope}"
-
-
-def _breakage(change: InterfaceChange) -> str:
-    subject = f"the {'range of' if change.kind == 'range' else change.kind} '{change.name}'"
-    if change.before is None:
-        return f"{subject} is new and required"
-    if change.after is None:
-        return (
-            f"{subject} no longer holds {change.before}" if change.kind == "range" else f"{subject} is gone"
-        )
-    return f"{subject} went from {change.before} to {change.after}"
-
-
-def _regressions(before: Figures, after: Figures) -> Iterator[str]:
-    if after.flop_share < before.flop_share - _SHARE_SLACK:
-        old, new = wording.percent(before.flop_share), wording.percent(after.flop_share)
-        yield f"the accelerated work fell from {old} to {new}"
-    if after.engines > before.engines and after.flop_share <= before.flop_share + _SHARE_SLACK:
-        yield f"the engines rose from {before.engines:,} to {after.engines:,}"
-    if after.kind == "plan":
-        return
-    if before.verification == "passed" != after.verification:
-        yield f"verification went from passed to {after.verification}"
-    if _grew(before.max_abs_error, after.max_abs_error, _ERROR_FACTOR, _ERROR_FLOOR):
-        yield f"the largest error rose from {before.max_abs_error:.3g} to {after.max_abs_error:.3g}"
-    if _grew(before.bundle_bytes, after.bundle_bytes, _SIZE_FACTOR, _SIZE_FLOOR):
-        yield f"the bundle grew from {before.bundle_bytes:,} to {after.bundle_bytes:,} bytes"
-    if before.device == after.device and _grew(before.latency_ms, after.latency_ms, _LATENCY_FACTOR):
-        yield f"p50 rose from {before.latency_ms:.4g} to {after.latency_ms:.4g} ms"
-
-
-def _grew(before: float | None, after: float | None, factor: float, floor: float = 0) -> bool:
-    return before is not None and after is not None and after > max(before * factor, floor)
+    if why := why_outputs_are_unknown(evidence.report, evidence.limits):
+        return _unknown(why)
+    return True, [], f"Nothing is worse than in '{name}'. {scope(evidence.report)}"
 
 
 _CHECKS: dict[str, Callable[[Any, _Evidence], Finding]] = {

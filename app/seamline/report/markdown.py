@@ -24,6 +24,7 @@ def render_markdown(report: Report) -> str:
     if report.failure and report.failure.code not in ("gate_failed", "verification_failed"):
         blocks.append(_text(report.failure.detail))
     blocks.append(_text(report.summary.verdict))
+    blocks.append(_origin(report))
     shown = facts(report)
     values = [f"{fact.value} ({fact.note})" if fact.note else fact.value for fact in shown]
     blocks.append(_table([fact.label for fact in shown], [values]))
@@ -51,6 +52,18 @@ def render_markdown_failure(model_name: str, failure: Failure) -> str:
     """For a job that has no report."""
     reason = _text(f"{failure.code}: {failure.detail}", _LONGEST_REASON)
     return f"{_heading('Failed', 'bad', model_name)}\n\n{reason}\n"
+
+
+def _origin(report: Report) -> str:
+    """As code, which a forge neither links nor changes, so that it can be copied."""
+    labels = [_code(f"{name}={value}") for name, value in report.labels.items()]
+    return " · ".join([f"Job {_code(report.job_id)}", *labels]) if report.job_id else ""
+
+
+def _code(text: str) -> str:
+    text = wording.printable(text)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
 def _heading(label: str, tone: str, model_name: str) -> str:

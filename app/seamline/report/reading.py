@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from seamline.errors import InputError
+from seamline.schema.artifacts import PARTITIONED
 from seamline.schema.base import explain
 from seamline.schema.report import Report
 
@@ -22,3 +23,10 @@ def read_report(path: Path) -> Report:
         raise InputError(f"The report {path} cannot be read: {error.strerror}.") from None
     except ValidationError as error:
         raise InputError(f"{path} is not a job's report.json. {explain(error)}") from None
+
+
+def model_beside(path: Path) -> Path | None:
+    """The partitioned.onnx of the report at `path`. One that was renamed may lie beside another job's."""
+    report = path / "report.json" if path.is_dir() else path
+    model = report.absolute().with_name(PARTITIONED)
+    return model if report.name == "report.json" and model.is_file() else None

@@ -7,6 +7,9 @@ from typing import get_args
 
 from seamline.schema.options import Export
 
+PARTITIONED = "partitioned.onnx"
+PARTITIONED_FILES = (PARTITIONED, f"{PARTITIONED}.data")
+
 _ZIPS = "|".join(("bundle", *get_args(Export)))
 _NAME = re.compile(rf"({_ZIPS})(-sm\d+)?\.zip|partitioned\.onnx(\.data)?|reproducer-\d+\.onnx(\.data)?")
 

@@ -46,7 +46,7 @@ class Dataset(DatasetDescription, _Uploaded):
 
 
 class Webhook(Strict):
-    """Where to POST the job when it has ended."""
+    """Where to POST a job when it has ended, or each move of a project's aliases."""
 
     url: str = Field(max_length=2000, description="Its host must be one that the operator allows.")
     secret: str | None = Field(
@@ -89,6 +89,10 @@ class Job(Frozen):
     options: dict[str, JsonValue] = Field(description="As given, with the backend filled in.")
     priority: int = 0
     labels: dict[str, str] = {}
+    baseline_id: str | None = Field(None, description="The job that `gates.no_regression_against` led to.")
+    baseline_release: str | None = Field(
+        None, description="If it named a release: NAME@VERSION at submission."
+    )
     stage: Stage | None = None
     progress: float = Field(0.0, description="From 0 to 1. It starts over when another worker takes over.")
     message: str = Field("", description="The latest line of the log.")
@@ -127,7 +131,7 @@ class Artifact(Frozen):
 
 
 class Delivery(Frozen):
-    """How a job's webhook has fared."""
+    """How a webhook's message has fared."""
 
     url: str
     state: Literal["waiting", "pending", "delivered", "failed"] = Field(

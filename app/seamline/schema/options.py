@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError, model_validator
 from pydantic_core import to_jsonable_python
 
 from seamline.errors import InvalidOptionsError, shortened
@@ -73,6 +73,28 @@ class RepairBudget(Strict):
     seconds: float = Field(1800, ge=0)
 
 
+class Regression(Strict):
+    """How much worse than its baseline a job may be, under the gate `no_regression_against`."""
+
+    max_flop_share_loss: float = Field(0.001, ge=0, le=1, description="Of the model's whole work.")
+    max_extra_engines: int = Field(0, ge=0, description="Unless the engines hold more of the work.")
+    max_error_factor: float | None = Field(
+        None, gt=0, description="For the largest error. Default: 2, and no limit when the precision changes."
+    )
+    max_size_factor: float = Field(1.1, gt=0, description="For the largest bundle.")
+    max_latency_factor: float = Field(1.1, gt=0, description="For the end-to-end p50.")
+    compare_outputs: bool = Field(True, description="False: the outputs may be anything.")
+    accuracy: Accuracy | None = Field(
+        None, description="Of the outputs against the baseline's. Default: they must be related."
+    )
+
+    @model_validator(mode="after")
+    def _limits_need_outputs(self) -> Self:
+        if self.accuracy is not None and not self.compare_outputs:
+            raise ValueError("accuracy is about the outputs, so compare_outputs cannot be false")
+        return self
+
+
 class Gates(Strict):
     """Conditions that fail the job when they do not hold, or cannot be evaluated."""
 
@@ -90,8 +112,11 @@ class Gates(Strict):
     max_latency_ms: float | None = Field(None, gt=0, description="End to end, p50.")
     min_speedup: float | None = Field(None, gt=0, description="Over ONNX Runtime.")
     no_regression_against: str | None = Field(
-        None, description="An earlier job's id or, without a server, the path of its report.json."
+        None,
+        description="A release as NAME@ALIAS or NAME@VERSION, or an earlier job's id. "
+        "Without a server, the path of a job's output folder or of the report.json in it.",
     )
+    regression: Regression = Regression()
 
 
 class TritonOptions(Strict):
@@ -202,6 +227,16 @@ class Options(Ranges):
         """Its own and its candidates'."""
         others = (name for given in self.candidates for name in self.with_candidate(given).backends)
         return _distinct((*self.backends, *others))
+
+    @property
+    def compares_outputs(self) -> bool:
+        """With those of a baseline."""
+        gates = self.gates
+        return (
+            self.kind == "compile"
+            and gates.no_regression_against is not None
+            and gates.regression.compare_outputs
+        )
 
     @property
     def quantises(self) -> bool:

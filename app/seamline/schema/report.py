@@ -176,6 +176,14 @@ class GateResult(Frozen):
     detail: str
 
 
+class BaselineOutputs(Frozen):
+    """This job's partitioned.onnx against the baseline's, on the same inputs."""
+
+    samples: int = Field(0, description="0 where the job had none, and generated inputs were used.")
+    accuracy: tuple[OutputAccuracy, ...] = ()
+    impossible: str | None = Field(None, description="Why they could not be compared.")
+
+
 class CandidateResult(Frozen):
     """What came of one candidate. Its figures are null where it did not get that far."""
 
@@ -208,6 +216,8 @@ class Report(Frozen):
     provisional: bool = Field(description="True for a plan: what parses may not build.")
     failure: Failure | None = Field(None, description="Set when verification or a gate failed the job.")
     summary: Summary
+    job_id: str | None = Field(None, description="Null without a server.")
+    labels: dict[str, str] = {}
     model_name: str = ""
     source_sha256: str
     model: ModelDescription
@@ -226,6 +236,7 @@ class Report(Frozen):
     candidates: tuple[CandidateResult, ...] = Field((), description="Only where the job was to choose.")
     choice: Choice | None = absent()
     gates: tuple[GateResult, ...] = ()
+    baseline_outputs: BaselineOutputs | None = absent("Only with the gate `no_regression_against`.")
     artifact_bytes: dict[str, int] = Field({}, description="Of each artifact that is not a report.")
     reused: tuple[str, ...] = Field((), description="Partitions whose engines came from the cache.")
     notes: tuple[str, ...] = ()

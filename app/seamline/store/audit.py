@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
-
 import sqlalchemy as sa
 
 from seamline.schema.access import AuditEntry
 from seamline.schema.job import Page
 from seamline.store.database import Database, Now, moment
-from seamline.store.paging import bad_cursor, read_page
+from seamline.store.paging import number_in, read_page
 from seamline.store.tables import audit
 
 
@@ -28,9 +26,7 @@ class Audit:
         """Newest first."""
         query = sa.select(audit).where(audit.c.project == project)
         if cursor:
-            if not re.fullmatch(r"[0-9]{1,18}", cursor):
-                raise bad_cursor()
-            query = query.where(audit.c.id < int(cursor))
+            query = query.where(audit.c.id < number_in(cursor))
         query = query.order_by(audit.c.id.desc())
         rows, next_cursor = read_page(self._database, query, limit, lambda row: str(row.id))
         entries = tuple(AuditEntry(**row._asdict() | {"at": moment(row.at)}) for row in rows)

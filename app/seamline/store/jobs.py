@@ -18,6 +18,7 @@ from seamline.store.database import Database, moment
 from seamline.store.history import ACTIVE, History, read_job
 from seamline.store.paging import bad_cursor, read_page
 from seamline.store.projects import Projects
+from seamline.store.released import refuse_if_released
 from seamline.store.submissions import Submission, Submissions
 from seamline.store.tables import job_events, job_labels, jobs, webhook_deliveries
 
@@ -95,6 +96,7 @@ class Jobs:
                 raise ConflictError("The job has not ended. Cancel it first.")
             if user := connection.scalar(users.limit(1)):
                 raise ConflictError(f"Job {user} is compared against this one. Wait until it has ended.")
+            refuse_if_released(connection, project, "job", id)
             self._projects.charge(connection, project, -int(connection.scalar(sizes) or 0))
             connection.execute(jobs.delete().where(jobs.c.id == id))
 

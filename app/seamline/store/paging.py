@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,12 +13,21 @@ from seamline.store.database import Database
 
 
 def read_page(
-    database: Database, query: sa.Select[Any], limit: int, cursor_of: Callable[[sa.Row[Any]], str]
+    database: Database,
+    query: sa.Select[*tuple[Any, ...]],
+    limit: int,
+    cursor_of: Callable[[sa.Row[Any]], str],
 ) -> tuple[Sequence[sa.Row[Any]], str | None]:
     """The first rows of an ordered query and, if more follow, the cursor of the last of them."""
     with database.read() as connection:
         rows = connection.execute(query.limit(limit + 1)).all()
     return rows[:limit], cursor_of(rows[limit - 1]) if len(rows) > limit else None
+
+
+def number_in(cursor: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", cursor):
+        raise bad_cursor()
+    return int(cursor)
 
 
 def bad_cursor() -> InputError:

@@ -45,7 +45,7 @@ class Projects:
         if limit is not None and total > limit:
             raise QuotaError(
                 f"The project would store {total:,} bytes, and may store {limit:,}. "
-                "Delete jobs, models or datasets, or have SEAMLINE_MAX_STORED_BYTES raised."
+                "Delete releases, jobs, models or datasets, or have SEAMLINE_MAX_STORED_BYTES raised."
             )
 
     def charge(self, connection: sa.Connection, project: str, size: int) -> int:

@@ -50,7 +50,7 @@ class ServiceSettings(PipelineSettings):
     max_stored_bytes: int | None = Field(None, gt=0, description="Per project.")
     max_queued_jobs: int = Field(1000, gt=0, description="Per project.")
     max_cache_bytes: int = Field(50 * GIB, ge=0, description="Of cached engines, per project.")
-    retention_days: float = Field(30, gt=0, description="For ended jobs, and for what no job has used.")
+    retention_days: float = Field(30, ge=0, description="For ended jobs, and for what no job has used.")
     upload_retention_seconds: float = Field(DAY, gt=0, description="For an upload that broke off.")
     audit_retention_days: float = Field(400, gt=0)
     sweep_seconds: float = Field(3600, ge=1, description="Between two sweeps.")

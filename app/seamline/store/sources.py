@@ -20,6 +20,7 @@ from seamline.store.database import Database, Now, moment
 from seamline.store.history import ACTIVE
 from seamline.store.paging import bad_cursor, read_page
 from seamline.store.projects import Projects
+from seamline.store.released import refuse_if_released
 
 T = TypeVar("T", Model, Dataset)
 
@@ -63,7 +64,7 @@ class _Sources(Generic[T]):
         return Page(items=tuple(map(self._read, rows)), next_cursor=next_cursor)
 
     def delete(self, project: str, id: str) -> None:
-        """Ended jobs keep their artifacts. Raises `ConflictError` while a job needs the file."""
+        """Ended jobs keep their artifacts. Raises `ConflictError` while a job or a release needs the file."""
         jobs, cache = tables.jobs, tables.cache_entries
         users = sa.select(jobs.c.id).where(ACTIVE, jobs.c.project == project, self._named_in(jobs, id))
         # An entry that does not say what it was made from may be from this file.
@@ -78,6 +79,7 @@ class _Sources(Generic[T]):
                 raise ConflictError(
                     f"Job {user} needs this {self.noun}. Cancel it, or wait until it has ended."
                 )
+            refuse_if_released(connection, project, self.noun, id)
             connection.execute(cache.delete().where(cache.c.project == project, derived))
             self._projects.charge(connection, project, -size)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from seamline.errors import ConflictError, InputError, InvalidOptionsError, QueueFullError
+from seamline.errors import ConflictError, InputError, QueueFullError
 from seamline.pipeline.source import digest
 from seamline.reuse.key import request_key
 from seamline.schema.job import Job, JobRequest
@@ -18,10 +18,11 @@ from seamline.store.database import Database, Now
 from seamline.store.history import History, read_job
 from seamline.store.needs import Needs
 from seamline.store.projects import Projects, count_jobs
+from seamline.store.released import Baseline, pin_baseline
 from seamline.store.settings import ServiceSettings
 from seamline.store.signals import WORK, Signals
 from seamline.store.sources import Datasets, Models
-from seamline.store.tables import artifacts, idempotency_keys, job_labels, jobs, webhook_deliveries
+from seamline.store.tables import idempotency_keys, job_labels, jobs, webhook_deliveries
 from seamline.store.webhooks import check_webhook
 from seamline.store.workers import live_workers
 
@@ -70,9 +71,7 @@ class Submissions:
         options = request.options()
         if not options.backends:
             options = options.model_copy(update={"backend": self.settings.default_backend})
-        baseline_id = options.gates.no_regression_against
-        if baseline_id is not None:
-            _check_baseline(connection, project, baseline_id)
+        baseline = pin_baseline(connection, project, options.gates.no_regression_against)
         model_name = self.models.use(connection, project, request.model_id)
         # In one order, so that two submissions cannot wait for each other's rows.
         for dataset_id in sorted(id for id in _datasets(request) if id is not None):
@@ -92,11 +91,12 @@ class Submissions:
             "state": "queued",
             "message": "",
             "model_name": model_name,
-            "baseline_id": baseline_id,
+            "baseline_id": baseline.job_id,
+            "baseline_release": baseline.release,
             "options": options.model_dump_json(exclude_unset=True),
             "labels": json.dumps(request.labels),
             "needs": needs.model_dump_json(),
-            "likeness": _request_key(project, request, options),
+            "likeness": _request_key(project, request, options, baseline),
             "submitted_by": actor,
         }
         connection.execute(jobs.insert().values(created_at=Now()), row)
@@ -128,11 +128,11 @@ def _datasets(request: JobRequest) -> list[str | None]:
     return [request.dataset_id, request.calibration_dataset_id]
 
 
-def _request_key(project: str, request: JobRequest, options: Options) -> str | None:
+def _request_key(project: str, request: JobRequest, options: Options, baseline: Baseline) -> str | None:
     """Equal for jobs that would give one result on one worker. None: reuse nothing."""
     if not options.cache:
         return None
-    return request_key(request.model_id, _datasets(request), options, project)
+    return request_key(request.model_id, _datasets(request), options, project, baseline.release or "")
 
 
 def _earlier(connection: sa.Connection, project: str, key: str, request_sha256: str) -> Job | None:
@@ -144,12 +144,3 @@ def _earlier(connection: sa.Connection, project: str, key: str, request_sha256: 
             f"This Idempotency-Key was used for a different request (job {row.id}). Use a new one."
         )
     return None if row is None else read_job(row)
-
-
-def _check_baseline(connection: sa.Connection, project: str, id: str) -> None:
-    report = sa.exists().where(artifacts.c.job_id == jobs.c.id, artifacts.c.name == "report.json")
-    query = sa.select(jobs.c.id).where(jobs.c.id == id, jobs.c.project == project, report)
-    if connection.scalar(query.with_for_update(read=True)) is None:
-        raise InvalidOptionsError(
-            f"gates.no_regression_against: there is no job '{id[:80]}' with a report. Name an ended job's id."
-        )

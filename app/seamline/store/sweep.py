@@ -58,7 +58,7 @@ def _sweep_jobs_and_sources(store: Store, old: float) -> None:
         (store.datasets, tables.datasets, tables.datasets.c.used_at < old),
     ):
         for project, id in _rows(store, sa.select(table.c.project, table.c.id).where(expired)):
-            # Deleting refuses what an unfinished job needs.
+            # Deleting refuses what an unfinished job needs, and what a release keeps.
             with contextlib.suppress(ConflictError, NotFoundError):
                 owner.delete(project, id)
 

@@ -104,6 +104,7 @@ jobs = sa.Table(
     _text("dataset_id", null=True),
     _text("calibration_dataset_id", null=True),
     _text("baseline_id", null=True),
+    _text("baseline_release", null=True),
     _text("options"),
     _text("labels"),
     _integer("priority"),
@@ -315,4 +316,94 @@ upload_parts = sa.Table(
     _integer("size"),
     _holds_blob(),
     sa.Index(None, "project", "sha256"),
+)
+
+# A row outlives its name's last release, so that no number is given twice.
+release_names = sa.Table(
+    "release_names", metadata, _text("project", key=True), _text("name", key=True), _integer("last_version")
+)
+
+
+def _keeps(column: str, table: str) -> sa.ForeignKeyConstraint:
+    """Checked at the commit, so that a deletion can first say which release is in its way."""
+    return sa.ForeignKeyConstraint(
+        ["project", column],
+        [f"{table}.project", f"{table}.id"],
+        name=f"fk_releases_{column}",
+        deferrable=True,
+        initially="DEFERRED",
+    )
+
+
+# A release keeps its job, whose artifacts are its own, and the files that the job read.
+releases = sa.Table(
+    "releases",
+    metadata,
+    _text("project", key=True),
+    _text("name", key=True),
+    _integer("version", key=True),
+    _text("job_id", sa.ForeignKey("jobs.id")),
+    _text("model_id"),
+    _text("dataset_id", null=True),
+    _text("calibration_dataset_id", null=True),
+    _text("idempotency_key", null=True),
+    _text("document"),
+    _text("provenance"),
+    _real("created_at"),
+    _keeps("model_id", "models"),
+    _keeps("dataset_id", "datasets"),
+    _keeps("calibration_dataset_id", "datasets"),
+    sa.UniqueConstraint("project", "idempotency_key"),
+    sa.Index(None, "job_id"),
+)
+
+aliases = sa.Table(
+    "aliases",
+    metadata,
+    _text("project", key=True),
+    _text("name", key=True),
+    _text("alias", key=True),
+    _integer("version"),
+    sa.ForeignKeyConstraint(
+        ["project", "name", "version"], ["releases.project", "releases.name", "releases.version"]
+    ),
+)
+
+alias_moves = sa.Table(
+    "alias_moves",
+    metadata,
+    _text("id", key=True),
+    _text("project"),
+    _text("name"),
+    _text("alias"),
+    _integer("number"),
+    _text("action"),
+    _integer("version", null=True),
+    _integer("previous_version", null=True),
+    # The move that a rollback of this one restores, and its version.
+    _integer("rollback_number", null=True),
+    _integer("rollback_version", null=True),
+    _text("idempotency_key", null=True),
+    _text("request_sha256"),
+    _text("moved_by"),
+    _real("moved_at"),
+    sa.UniqueConstraint("project", "name", "alias", "number"),
+    sa.UniqueConstraint("project", "idempotency_key"),
+)
+
+project_webhooks = sa.Table(
+    "project_webhooks", metadata, _text("project", key=True), _text("url"), _text("secret", null=True)
+)
+
+move_deliveries = sa.Table(
+    "move_deliveries",
+    metadata,
+    _text("move_id", sa.ForeignKey("alias_moves.id"), key=True),
+    _text("body"),
+    _text("url"),
+    _text("secret", null=True),
+    _text("state"),
+    _integer("attempts"),
+    _text("detail"),
+    sa.Index(None, "state"),
 )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import base64
 import binascii
+import json
+from typing import Any
 
 import httpx
 import sqlalchemy as sa
@@ -13,36 +15,62 @@ from seamline.schema.job import Job, Webhook
 from seamline.store.database import Database
 from seamline.store.history import read_job
 from seamline.store.settings import ServiceSettings
-from seamline.store.tables import jobs, webhook_deliveries
+from seamline.store.tables import jobs, move_deliveries, webhook_deliveries
+
+MOVE_PREFIX = "move_"
 
 _MIN_SECRET_BYTES = 24
 
 
 class Deliveries:
-    """A delivery turns pending in the transaction that ends its job, so none is forgotten."""
+    """A delivery turns pending in the transaction that ends its job or moves its alias, so none is forgotten.
+
+    Its id is that of the job or the move.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
 
     def untried(self) -> list[str]:
-        """The ids of their jobs."""
-        c = webhook_deliveries.c
+        queries = [
+            sa.select(key).where(key.table.c.state == "pending", key.table.c.attempts == 0)
+            for key in (webhook_deliveries.c.job_id, move_deliveries.c.move_id)
+        ]
         with self._database.read() as connection:
-            return list(connection.scalars(sa.select(c.job_id).where(c.state == "pending", c.attempts == 0)))
+            return list(connection.scalars(sa.union_all(*queries)))
 
-    def pending(self, job_id: str) -> tuple[Job, Webhook] | None:
-        c = webhook_deliveries.c
-        query = sa.select(jobs, c.url, c.secret).join(webhook_deliveries)
+    def pending(self, id: str) -> tuple[str, Webhook] | None:
+        """The body to send, and where."""
+        table, is_pending = _delivery(id)
+        is_move = table is move_deliveries
+        query = sa.select(table) if is_move else sa.select(jobs, table.c.url, table.c.secret).join(table)
         with self._database.read() as connection:
-            row = connection.execute(query.where(c.job_id == job_id, c.state == "pending")).first()
-        return None if row is None else (read_job(row), Webhook(url=row.url, secret=row.secret))
+            row = connection.execute(query.where(is_pending)).first()
+        if row is None:
+            return None
+        return row.body if is_move else _about(read_job(row)), Webhook(url=row.url, secret=row.secret)
 
-    def record(self, job_id: str, attempt: int, state: str, detail: str) -> None:
-        c = webhook_deliveries.c
-        update = webhook_deliveries.update().where(c.job_id == job_id, c.state == "pending")
-        secret = c.secret if state == "pending" else None
+    def record(self, id: str, attempt: int, state: str, detail: str) -> None:
+        table, is_pending = _delivery(id)
+        update = table.update().where(is_pending)
+        secret = table.c.secret if state == "pending" else None
         with self._database.write() as connection:
             connection.execute(update.values(attempts=attempt, state=state, detail=detail, secret=secret))
+
+
+def message(type: str, timestamp: str, data: dict[str, Any]) -> str:
+    return json.dumps({"type": type, "timestamp": timestamp, "data": data})
+
+
+def _about(job: Job) -> str:
+    data = job.model_dump(mode="json")
+    return message(f"job.{job.state}", data["ended_at"], data)
+
+
+def _delivery(id: str) -> tuple[sa.Table, sa.ColumnElement[bool]]:
+    """Its table, and what selects it there while it is pending."""
+    key = move_deliveries.c.move_id if id.startswith(MOVE_PREFIX) else webhook_deliveries.c.job_id
+    return key.table, (key == id) & (key.table.c.state == "pending")
 
 
 def check_webhook(webhook: Webhook, settings: ServiceSettings) -> tuple[httpx.URL, bytes]:

@@ -24,11 +24,13 @@ router = make_router("/v1", "artifacts")
 _ARTIFACT = "/jobs/{job_id}/artifacts/{name}"
 _LINK_SECONDS = 300
 
+LinkSeconds = Annotated[int | None, Query(ge=1, description=f"Its life. Default: {_LINK_SECONDS}.")]
+
 
 @router.get("/jobs/{job_id}/report", response_model=Report, responses=UNCHANGED, openapi_extra=needs("read"))
 async def get_report(call: TheCall, request: Request, job_id: str) -> Response:
     """The job's `report.json`. A job that failed a gate or its verification has one too."""
-    return await _send(call.service, request, links.Target(call.project, job_id, "report.json"))
+    return await send(call.service, request, links.Target(call.project, job_id, "report.json"))
 
 
 @router.get("/jobs/{job_id}/artifacts", openapi_extra=needs("read"))
@@ -43,17 +45,11 @@ def list_artifacts(call: TheCall, job_id: str) -> tuple[Artifact, ...]:
 @router.get(_ARTIFACT, response_class=Response, responses=DOWNLOAD, openapi_extra=needs("read"))
 async def download_artifact(call: TheCall, request: Request, job_id: str, name: str) -> Response:
     """The bytes. Honours Range, If-Range and If-None-Match; the ETag is the SHA-256."""
-    return await _send(call.service, request, links.Target(call.project, job_id, name))
+    return await send(call.service, request, links.Target(call.project, job_id, name))
 
 
 @router.post(f"{_ARTIFACT}/link", openapi_extra=needs("read"))
-def create_link(
-    call: TheCall,
-    request: Request,
-    job_id: str,
-    name: str,
-    seconds: Annotated[int | None, Query(ge=1, description=f"Its life. Default: {_LINK_SECONDS}.")] = None,
-) -> Link:
+def create_link(call: TheCall, request: Request, job_id: str, name: str, seconds: LinkSeconds = None) -> Link:
     """A short-lived link that needs no key."""
     settings = call.service.settings
     seconds = seconds or min(_LINK_SECONDS, settings.max_link_seconds)
@@ -73,10 +69,10 @@ async def follow_link(service: TheService, request: Request, token: str) -> Resp
     target = await to_thread.run_sync(lambda: links.verify(token, service.link_secret))
     request.state.job_id = target.job_id
     service.rates.admit(target.project)
-    return await _send(service, request, target)
+    return await send(service, request, target)
 
 
-async def _send(service: Service, request: Request, target: links.Target) -> Response:
+async def send(service: Service, request: Request, target: links.Target) -> Response:
     store, threads = service.store, service.transfers
     artifact = await to_thread.run_sync(store.jobs.artifact, target.project, target.job_id, target.name)
 

@@ -11,7 +11,7 @@ from fastapi.responses import EventSourceResponse
 from pydantic import Field, StringConstraints
 
 from seamline.api.openapi import EVENT_STREAM
-from seamline.api.routing import Limit, make_router, needs
+from seamline.api.routing import IdempotencyKey, Limit, make_router, needs
 from seamline.api.service import TheCall
 from seamline.api.watching import event_stream, wait_for_end
 from seamline.errors import InputError
@@ -44,9 +44,7 @@ def submit_job(
     job: JobRequest,
     request: Request,
     response: Response,
-    idempotency_key: Annotated[
-        str | None, Header(description="Sending the same key and body again gives the same job.")
-    ] = None,
+    idempotency_key: IdempotencyKey = None,
 ) -> Job:
     """Check the options against the model, and queue the job."""
     store, project = call.store, call.project
@@ -106,7 +104,7 @@ def cancel_job(call: TheCall, job_id: str) -> Job:
 
 @router.delete("/{job_id}", status_code=204, openapi_extra=needs("admin"))
 def delete_job(call: TheCall, job_id: str) -> None:
-    """Remove an ended job with its log and artifacts."""
+    """Remove an ended job with its log and artifacts. Refused while a release keeps it."""
     with call.store.deleting(call.project):
         call.store.jobs.delete(call.project, job_id)
     call.audit("job.delete", job_id)

@@ -38,7 +38,7 @@ def get_model(call: TheCall, model_id: str) -> Model:
 
 @models.delete("/{model_id}", status_code=204, openapi_extra=needs("admin"))
 def delete_model(call: TheCall, model_id: str) -> None:
-    """Refused while a job needs it. Ended jobs keep their artifacts."""
+    """Refused while a job needs it or a release keeps it. Ended jobs keep their artifacts."""
     with call.store.deleting(call.project):
         call.store.models.delete(call.project, model_id)
     call.audit("model.delete", model_id)
@@ -64,7 +64,7 @@ def get_dataset(call: TheCall, dataset_id: str) -> Dataset:
 
 @datasets.delete("/{dataset_id}", status_code=204, openapi_extra=needs("admin"))
 def delete_dataset(call: TheCall, dataset_id: str) -> None:
-    """Refused while a job needs it."""
+    """Refused while a job needs it or a release keeps it."""
     with call.store.deleting(call.project):
         call.store.datasets.delete(call.project, dataset_id)
     call.audit("dataset.delete", dataset_id)

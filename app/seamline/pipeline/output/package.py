@@ -33,6 +33,7 @@ from seamline.pipeline.job import Job
 from seamline.pipeline.planning.partitions import PlannedPartition
 from seamline.pipeline.provenance import toolchains, versions
 from seamline.pipeline.reference.runs import Reference
+from seamline.schema.artifacts import PARTITIONED
 from seamline.schema.manifest import REMAINDER, Manifest, Partition, Provenance
 from seamline.schema.report import Verification
 
@@ -64,7 +65,7 @@ class Packager:
     def __init__(self, job: Job, builder: EngineBuilder, reference: Future[Reference]) -> None:
         self._job = job
         self._builder = builder
-        self._reference = reference
+        self.reference = reference
         self._bundler, self._assembler = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._numbers = itertools.count()
         self._draft: _Draft | None = None
@@ -128,7 +129,7 @@ class Packager:
         bundle = BundleWriter(archive, self._job.digests.of)
         step = self._bundler.submit(lambda: bundle.add(self._contents(graphs)))
         whole = self._assembler.submit(
-            _write_partitioned, self._job, partitions, self._reference, folder, unwanted
+            _write_partitioned, self._job, partitions, self.reference, folder, unwanted
         )
         return _Draft(graphs, folder, archive, bundle, digest.hexdigest, unwanted, whole, [step])
 
@@ -250,7 +251,7 @@ def _write_partitioned(
         notes.append(f"partitioned.onnx has no local functions, since ONNX Runtime fails on them. {fault}")
         model = assemble(job.source, [Piece(piece.id, REMAINDER, piece.model) for piece in pieces])
     go_on()
-    weights = save(model, path := folder / "partitioned.onnx")
+    weights = save(model, path := folder / PARTITIONED)
     go_on()
     return _Whole({file: sha256_of(file) for file in (path, weights) if file}, notes)
 

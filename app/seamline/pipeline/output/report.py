@@ -7,13 +7,13 @@ from seamline.graph.describe import with_dependence
 from seamline.graph.save import save
 from seamline.pipeline.candidate import Candidate
 from seamline.pipeline.job import Job
+from seamline.pipeline.output.baseline import compare_with_baseline
 from seamline.pipeline.output.package import Packager
 from seamline.pipeline.output.partitions import account_for
 from seamline.pipeline.output.summary import summarise
 from seamline.pipeline.planning.analysed import AnalysedGraph
 from seamline.pipeline.provenance import toolchains, versions
 from seamline.report.files import write_reports
-from seamline.report.gates import with_gates
 from seamline.schema.report import Failure, Report
 
 
@@ -40,16 +40,20 @@ def write_report(
         )
         for p in account.partitions
     )
+    compared = None
     if candidate.has_failed:
         # What is known to be wrong is not handed back.
         failure = Failure(code=VerificationError.code, detail=verification.detail)
     elif packager is not None:
         entries = packager.finish(partitions, entries, verification)
+        compared = compare_with_baseline(job, packager.reference.result())
     report = Report(
         kind=job.options.kind,
         provisional=not job.compiles,
         failure=failure,
         summary=summarise(job, account, partitions),
+        job_id=job.task.job_id,
+        labels=job.task.labels,
         model_name=job.task.model_name,
         source_sha256=job.source_sha256,
         model=with_dependence(job.inspection, first.analysis).description,
@@ -65,11 +69,12 @@ def write_report(
         precision=account.precision.model_copy(update={"quantisation": candidate.quantisation}),
         verification=verification,
         measurement=candidate.measurement,
+        baseline_outputs=compared,
         artifact_bytes={path.name: path.stat().st_size for path in sorted(job.task.output.iterdir())},
         reused=tuple(partition.id for partition in partitions if partition.reused),
         notes=job.log.notes,
         timings=job.log.timings(),
     )
-    report = with_gates(report, job.options.gates, job.task.baseline)
+    report = job.task.gated(report)
     write_reports(report, job.task.output)
     return report

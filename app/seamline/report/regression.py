@@ -1,0 +1,126 @@
+"""What makes a job worse than its baseline, for the gate `no_regression_against`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from seamline.report import wording
+from seamline.report.diff import figures
+from seamline.report.interface import interface_changes
+from seamline.schema.diff import InterfaceChange
+from seamline.schema.options import Regression
+from seamline.schema.report import Report
+
+# What two sound runs of one model may differ by.
+_SHARE_SLACK = 0.001
+# A smaller bundle is mostly its manifest, which grows with each new option.
+_SIZE_FLOOR = 16 * 1024
+_ERROR_FACTOR = 2.0
+_ERROR_FLOOR = 1e-5
+
+
+def regressions(baseline: Report, report: Report, limits: Regression) -> Iterator[str]:
+    """Each as a clause."""
+    yield from (_breakage(change) for change in interface_changes(baseline, report) if change.breaks)
+    compared = report.baseline_outputs
+    for output in compared.accuracy if compared else ():
+        if output.outcome == "failed":
+            yield f"the output '{output.tensor}' is unlike the baseline's: {output.detail}"
+    before, after = figures(baseline), figures(report)
+    if after.flop_share < before.flop_share - limits.max_flop_share_loss:
+        old, new = wording.percent(before.flop_share), wording.percent(after.flop_share)
+        yield f"the accelerated work fell from {old} to {new}"
+    holds_no_more = after.flop_share <= before.flop_share + _SHARE_SLACK
+    if after.engines > before.engines + limits.max_extra_engines and holds_no_more:
+        yield f"the engines rose from {before.engines:,} to {after.engines:,}"
+    if after.kind == "plan":
+        return
+    if before.verification == "passed" != after.verification:
+        yield f"verification went from passed to {after.verification}"
+    if _error_grew(baseline, report, limits.max_error_factor):
+        yield f"the largest error rose from {before.max_abs_error:.3g} to {after.max_abs_error:.3g}"
+    if _grew(before.bundle_bytes, after.bundle_bytes, limits.max_size_factor, _SIZE_FLOOR):
+        yield f"the bundle grew from {before.bundle_bytes:,} to {after.bundle_bytes:,} bytes"
+    if before.device == after.device and _grew(
+        before.latency_ms, after.latency_ms, limits.max_latency_factor
+    ):
+        yield f"p50 rose from {before.latency_ms:.4g} to {after.latency_ms:.4g} ms"
+
+
+def why_outputs_are_unknown(report: Report, limits: Regression) -> str | None:
+    """Where the outputs had to be compared, and were not."""
+    compared = report.baseline_outputs
+    if compared is None:
+        return None
+    if not compared.samples:
+        return "gates.regression.accuracy needs samples, and the job has none" if limits.accuracy else None
+    if compared.impossible:
+        return (
+            f"the outputs cannot be compared, since {compared.impossible}. "
+            "To judge all but the outputs, set gates.regression.compare_outputs to false"
+        )
+    return None
+
+
+def scope(report: Report) -> str:
+    """How far a gate that passed has looked."""
+    if report.kind == "plan":
+        return "A plan has no outputs, error, size or latency to compare."
+    compared = report.baseline_outputs
+    if compared is None or compared.impossible:
+        return "The outputs were not compared."
+    if not compared.samples:
+        return "Without samples, the outputs were only checked for having become constant."
+    least = []
+    if cosines := [each.cosine for each in compared.accuracy if each.cosine is not None]:
+        least.append(f"the least cosine is {min(cosines):.4g}")
+    if labels := [
+        each.top1_agreement or 0 for each in compared.accuracy if each.limits and each.cosine is None
+    ]:
+        least.append(f"the least agreement of labels is {min(labels):.1%}")
+    text = f"The outputs were compared on {wording.count(compared.samples, 'sample')}"
+    text += f": {' and '.join(least)}." if least else "."
+    if counted := [f"'{each.tensor}'" for each in compared.accuracy if each.outcome == "inconclusive"]:
+        text += (
+            f" Only the size of {wording.listing(counted)} was judged, since its shape depends on the data."
+        )
+    return text
+
+
+def _breakage(change: InterfaceChange) -> str:
+    subject = f"the {'range of' if change.kind == 'range' else change.kind} '{change.name}'"
+    if change.before is None:
+        return f"{subject} is new and required"
+    if change.after is None:
+        return (
+            f"{subject} no longer holds {change.before}" if change.kind == "range" else f"{subject} is gone"
+        )
+    return f"{subject} went from {change.before} to {change.after}"
+
+
+def _error_grew(baseline: Report, report: Report, factor: float | None) -> bool:
+    errors = baseline.verification.max_abs_error, report.verification.max_abs_error
+    if factor is not None:
+        return _grew(*errors, factor, _ERROR_FLOOR)
+    # Another precision rounds otherwise, and verification has held it to that precision's tolerance.
+    if _arithmetic(baseline) != _arithmetic(report) and report.verification.outcome == "passed":
+        return False
+    # Other weights or samples give outputs of another size, and the error goes with that.
+    relative = _relative_error(baseline), _relative_error(report)
+    return _grew(*errors, _ERROR_FACTOR, _ERROR_FLOOR) and (
+        None in relative or _grew(*relative, _ERROR_FACTOR, _ERROR_FLOOR)
+    )
+
+
+def _arithmetic(report: Report) -> tuple[object, ...]:
+    precision = report.precision
+    return precision.asked, precision.tf32, bool(report.options.get("allow_narrowing"))
+
+
+def _relative_error(report: Report) -> float | None:
+    errors = (output.max_rel_error for output in report.verification.outputs)
+    return max((error for error in errors if error is not None), default=None)
+
+
+def _grew(before: float | None, after: float | None, factor: float, floor: float = 0) -> bool:
+    return before is not None and after is not None and after > max(before * factor, floor)
