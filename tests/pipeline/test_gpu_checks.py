@@ -9,12 +9,11 @@ from seamline.nvidia.device import find_device
 from seamline.nvidia.library import load_library
 from seamline.pipeline.build.engines import EngineBuilder
 from seamline.pipeline.build.timing_cache import TimingBuilder
-from seamline.pipeline.checks import gpu_process
-from seamline.pipeline.checks.gpu_process import GpuProcess
+from seamline.pipeline.execution import calls, local
 from seamline.runtime.program import Program, has_engine
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.config import PipelineConfig
-from seamline.schema.device import Measurement
+from seamline.schema.execution import GpuResult
 from tests.backends.tensorrt.test_formats import quantised
 from tests.pipeline.harness import noise, parse
 from tests.pipeline.precision.test_quantise import perceptron, rows
@@ -36,17 +35,22 @@ class Machine:
         # Changes the graph that an engine computes.
         self.fault = lambda graph: None
         self.speedup = lambda program: 3.0
+        self.latency = lambda: 1.0
 
-    def call(self, function, program, *arguments, seconds):
+    def call(self, function, work, folder, config, **limits):
+        program = Program.model_validate(work["program"])
         for number, part in enumerate(filter(has_engine, program.partitions)):
-            model = onnx.load(self.built_from[program.files[part.engine]])
+            model = onnx.load(self.built_from[part.engine])
             model.graph.name = "whole" if len(program.partitions) > 1 else "alone"
             self.fault(model.graph)
             onnx.save(model, self._folder / f"{number}.onnx")
-            self._gpu.engines.register(program.files[part.engine], self._folder / f"{number}.onnx", part)
-        result = function(program, *arguments)
-        timed = isinstance(result, Measurement)
-        return result.model_copy(update={"speedup": self.speedup(program)}) if timed else result
+            self._gpu.engines.register(folder / part.engine, self._folder / f"{number}.onnx", part)
+        result = function(work, folder, config)
+        if (timed := result.measurement) is None:
+            return result
+        latency = timed.latency.model_copy(update={"p50_ms": self.latency()})
+        update = {"speedup": self.speedup(program), "latency": latency}
+        return GpuResult(measurement=timed.model_copy(update=update))
 
     def close(self):
         pass
@@ -55,14 +59,14 @@ class Machine:
 @pytest.fixture
 def machine(pipeline, monkeypatch, tmp_path):
     machine = Machine(rigs.simulated(monkeypatch).gpu, tmp_path)
-    monkeypatch.setattr(gpu_process, "Child", lambda *_: machine)
-    monkeypatch.setattr(gpu_process, "_TIMING_SECONDS", 0)
+    monkeypatch.setattr(local, "Child", lambda *_: machine)
+    monkeypatch.setattr(calls, "_TIMING_SECONDS", 0)
     monkeypatch.setattr("seamline.pipeline.job.find_device", lambda: DEVICE)
     original = EngineBuilder._request
 
     def request(*arguments):
         made = original(*arguments)
-        machine.built_from[made.engine] = made.onnx
+        machine.built_from[made.engine.name] = made.onnx
         return made
 
     monkeypatch.setattr(EngineBuilder, "_request", request)
@@ -294,7 +298,7 @@ def test_a_real_gpu_executes_and_times_a_cut_model(pipeline, precision):
 
 @pytest.mark.skipif(find_device() is not None, reason="needs a machine without a GPU")
 def test_the_gpus_process_reports_that_it_finds_no_gpu(tmp_path):
-    gpu = GpuProcess(PipelineConfig(), tmp_path)
+    gpu = calls.GpuCalls(local.LocalGpu(PipelineConfig(), tmp_path), None, tmp_path)
     with pytest.raises(ExecutionError, match="only on a GPU"):
         gpu.execute(Program(inputs=(), outputs=(), partitions=(), files={}), [{}])
 
@@ -347,16 +351,7 @@ def test_a_quantised_engine_may_round_otherwise_but_not_be_wrong(pipeline, machi
 
 
 def test_on_a_gpu_the_fastest_candidate_is_chosen(pipeline, machine):
-    timed, call = iter([5.0, 5.0, 2.0, 2.0, 3.0, 3.0]), machine.call
-
-    def with_latency(*arguments, seconds):
-        if not isinstance(result := call(*arguments, seconds=seconds), Measurement):
-            return result
-        return result.model_copy(
-            update={"latency": result.latency.model_copy(update={"p50_ms": next(timed)})}
-        )
-
-    machine.call = with_latency
+    machine.latency = iter([5.0, 5.0, 2.0, 2.0, 3.0, 3.0]).__next__
     candidates = [{}, {"tf32": True}, {"precision": "fp16"}]
     result = pipeline(perceptron(), samples=rows(2), candidates=candidates, min_partition_size=1)
     report = result.report

@@ -7,6 +7,7 @@ import pytest
 
 from seamline.pipeline.cpu.sessions import CpuSessions
 from seamline.pipeline.reference import stored
+from seamline.pipeline.tensor_files import read_tensors, write_tensors
 from seamline.schema.options import Options
 from tests.pipeline.harness import noise
 from tests.pipeline.test_cache import LAYERS, OPTIONS, Folder, layers
@@ -130,7 +131,7 @@ def test_every_kind_of_value_comes_back_as_it_was(tmp_path):
         "scores": [{1: 0.25, 2: float("inf")}, {"map": 1.0}],
         "absent": None,
     }
-    stored._write(tmp_path / "entry", results)
-    found = stored._read(tmp_path / "entry")
+    write_tensors(tmp_path / "entry", results)
+    found = read_tensors(tmp_path / "entry")
     np.testing.assert_equal({**found, "brain": 0}, {**results, "brain": 0})
     assert repr(found) == repr(results)

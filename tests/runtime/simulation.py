@@ -49,7 +49,7 @@ class SimulatedGpu:
         monkeypatch.setattr("seamline.runtime.session.Gpu", self.open)
         monkeypatch.setattr("seamline.runtime.timing.Gpu", self.open)
         monkeypatch.setattr("seamline.runtime.onnx_part._has_cuda_provider", lambda: False)
-        for module in ("runtime.loading", "runtime.kernel_cache", "pipeline.checks.gpu_process"):
+        for module in ("runtime.loading", "runtime.kernel_cache", "pipeline.execution.work"):
             monkeypatch.setattr(f"seamline.{module}.find_device", self.find_device)
         runtime = SimpleNamespace(deserialize_cuda_engine=self.engines.load)
         monkeypatch.setattr(trt, "Runtime", lambda _: runtime)

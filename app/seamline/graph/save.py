@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -107,6 +108,39 @@ class Scratch:
     def _append(self, tensor: ir.TensorProtocol) -> int:
         with self._lock, self.weights.open("r+b") as file:
             return _append(tensor, file)
+
+
+class Shipment:
+    """A folder of small model files for another machine. No file changes, and no weight is written twice."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+        self._lock = threading.Lock()
+        self._numbers = itertools.count()
+        self._place_of: PerTensor[tuple[Path, int]] = PerTensor(self._append)
+
+    def write(self, model: ir.Model) -> list[Path]:
+        """The model's file, then those that hold its weights. The weights that are new make one file."""
+        needed: dict[Path, None] = {}
+
+        def place(tensor: ir.TensorProtocol, proto: onnx.TensorProto, _: bool) -> bool:
+            if _is_large(tensor):
+                weights, offset = self._place_of(tensor)
+                needed[weights] = None
+                _refer(proto, weights.name, offset, tensor.nbytes)
+            return _is_large(tensor)
+
+        with self._lock:
+            path = self.folder / f"model-{next(self._numbers)}.onnx"
+            self._newest = path.with_suffix(".weights")
+            with _writing(path) as file:
+                file.write(serialise(model, place).SerializeToString(deterministic=True))
+        return [path, *needed]
+
+    def _append(self, tensor: ir.TensorProtocol) -> tuple[Path, int]:
+        with self._newest.open("ab") as file:
+            return self._newest, _append(tensor, file)
 
 
 def _without_weights(

@@ -67,7 +67,11 @@ def _find_backends() -> tuple[tuple[WorkerBackend, ...], Device | None, str | No
 
     installed = tuple(
         WorkerBackend(
-            name=backend.name, version=found, needs_gpu=backend.needs_gpu, makes_engines=backend.makes_engines
+            name=backend.name,
+            version=found,
+            needs_gpu=backend.needs_gpu,
+            makes_engines=backend.makes_engines,
+            executes_engines=backend.executes_engines,
         )
         for backend in available().values()
         if (found := backend.version()) is not None

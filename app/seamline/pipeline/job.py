@@ -37,7 +37,7 @@ from seamline.pipeline.digests import Digests
 from seamline.pipeline.progress import JobLog
 from seamline.pipeline.ranges.bounds import Bounds
 from seamline.pipeline.ranges.inputs import InputSpace, resolve_inputs
-from seamline.pipeline.task import Task
+from seamline.pipeline.task import Gpus, Task
 from seamline.schema.description import DatasetDescription, Inspection
 from seamline.schema.device import Device
 from seamline.schema.options import Options, Precision
@@ -66,6 +66,8 @@ class Job:
     """What quantisation is calibrated on. None of it is among `samples`."""
     candidates: Sequence[CandidateOptions] = ()
     """Empty unless it is to choose. Each is compiled as a job of its own."""
+    gpus: Gpus | None = None
+    """What reaches `task.gpus`."""
     digests: Digests = field(default_factory=Digests)
     fingerprints: Fingerprints = field(default_factory=Fingerprints)
 
@@ -93,7 +95,7 @@ class Job:
 
     @functools.cached_property
     def device(self) -> Device | None:
-        """The GPU that may execute and time the engines."""
+        """This machine's GPU, if it may execute and time the engines."""
         return find_device() if any(backend.executes_engines for backend in self.backends.values()) else None
 
     @property
@@ -106,7 +108,9 @@ class Job:
         return Parallelism.suited_to(analysis, bounds, weight_bytes) if self.shares_cores else Parallelism()
 
 
-def open_job(task: Task, child: Child, log: JobLog, digests: Digests | None = None) -> tuple[Job, ir.Model]:
+def open_job(
+    task: Task, child: Child, log: JobLog, digests: Digests | None = None, gpus: Gpus | None = None
+) -> tuple[Job, ir.Model]:
     """The job, and a normalised copy of its model to work on."""
     config = task.config
     asked = check_backends(task.options, config)
@@ -153,6 +157,7 @@ def open_job(task: Task, child: Child, log: JobLog, digests: Digests | None = No
         samples=samples.samples,
         calibration=calibration,
         candidates=candidates if options.chooses else (),
+        gpus=gpus,
         digests=digests or Digests(),
         fingerprints=fingerprints,
     )

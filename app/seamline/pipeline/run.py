@@ -31,7 +31,7 @@ from seamline.pipeline.reference.runs import Reference
 from seamline.pipeline.repair.records import RepairCache
 from seamline.pipeline.repair.repairer import Repairer
 from seamline.pipeline.shared import SharedWork
-from seamline.pipeline.task import Builder, Cache, Task
+from seamline.pipeline.task import Builder, Cache, Gpus, Task
 from seamline.report.choice import choose
 from seamline.schema.progress import Progress
 from seamline.schema.report import Report
@@ -43,15 +43,17 @@ def run(
     *,
     builder: Builder | None = None,
     cache: Cache | None = None,
+    gpus: Gpus | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     on_digest: Callable[[Path, str], None] | None = None,
 ) -> Report:
     """Runs in the calling process; `entry.process.Runner` runs it in a child.
 
     `local` parses and makes the trial builds of repairs. `builder`, if given, makes the engines.
+    `gpus` executes them, if `task.gpus` is given.
     """
     with collector_paused():
-        job, model = open_job(task, local.child, JobLog(on_progress), Digests(on_digest))
+        job, model = open_job(task, local.child, JobLog(on_progress), Digests(on_digest), gpus)
         analysed = AnalysedGraph.of(job, model)
         if not job.compiles:
             placement = plan(job, analysed)

@@ -13,6 +13,8 @@ from seamline.schema.base import Frozen
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.config import PipelineConfig
 from seamline.schema.description import DatasetDescription
+from seamline.schema.device import Device
+from seamline.schema.execution import GpuRequest, GpuResult
 from seamline.schema.options import Options
 from seamline.schema.report import Report
 
@@ -41,6 +43,8 @@ class Task(Frozen):
     source_sha256: str | None = Field(None, description="Of `model`, where the caller knows it.")
     neighbours: bool = Field(False, description="Weights may lie beside the model. Never for an upload.")
     baseline: Baseline | None = None
+    gpus: dict[str, Device] | None = None
+    """The GPU that `Gpus` has for each target, or for "" in a job without any. None: this machine's own."""
     config: PipelineConfig = PipelineConfig()
 
     def gated(self, report: Report) -> Report:
@@ -54,6 +58,14 @@ class Task(Frozen):
 class Builder(Protocol):
     def build(self, requests: Sequence[BuildRequest]) -> list[BuildResult]:
         """Build independent requests, in any order or at once. The results are in the requests' order."""
+
+
+class Gpus(Protocol):
+    def call(self, request: GpuRequest) -> GpuResult:
+        """Have `run_on_gpu` do the work on the target's GPU. Several threads may call at once.
+
+        An output that was not written stays absent. An exception ends the job: it is no engine's fault.
+        """
 
 
 class Cache(Protocol):

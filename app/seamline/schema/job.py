@@ -146,6 +146,7 @@ class WorkerBackend(Frozen):
     version: str
     needs_gpu: bool = False
     makes_engines: bool = False
+    executes_engines: bool = False
 
 
 class Worker(Frozen):

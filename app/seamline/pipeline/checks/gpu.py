@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -13,15 +13,19 @@ import onnx_ir as ir
 
 from seamline.errors import ExecutionError, IncompatibleBundleError
 from seamline.graph.edges import name_of
+from seamline.graph.save import Shipment
 from seamline.graph.types import describe_tensor
 from seamline.pipeline.build.engines import EngineBuilder
-from seamline.pipeline.checks.gpu_process import GpuProcess
 from seamline.pipeline.cpu.sessions import Tensors
+from seamline.pipeline.execution.calls import GpuCalls
+from seamline.pipeline.execution.local import LocalGpu
 from seamline.pipeline.job import Job
 from seamline.pipeline.planning.partitions import PlannedPartition, Profiles
 from seamline.pipeline.reference.runs import Reference
+from seamline.pipeline.task import Gpus
 from seamline.runtime.compatibility import check_compatible
 from seamline.runtime.program import Program
+from seamline.schema.device import Device
 from seamline.schema.manifest import Partition
 from seamline.schema.tensor import PartitionInput, Tensor
 
@@ -29,12 +33,13 @@ _TRIVIAL = '<ir_version: 8, opset_import: ["": 17]> trivial(float[2] x) => (floa
 
 
 class EngineRunner:
-    def __init__(self, job: Job, reference: Reference, target: str | None) -> None:
+    def __init__(self, job: Job, reference: Reference, target: str | None, gpus: Gpus) -> None:
         """`target` is the one of the job's targets whose engines load here."""
         self.reference, self.target = reference, target
-        self.process = GpuProcess(job.task.config, job.task.workspace)
+        self.process = GpuCalls(gpus, target, job.task.workspace)
         self._job = job
-        self._numbers = itertools.count()
+        self._shipment = Shipment(Path(tempfile.mkdtemp(dir=job.task.workspace)))
+        self._files: dict[str, list[Path]] = {}
 
     def executes(self, partition: PlannedPartition) -> bool:
         return partition.needs_engine and self._job.backends[partition.group.executor].executes_engines
@@ -70,8 +75,14 @@ class EngineRunner:
         outputs = [describe_tensor(value) for value in self._job.source.graph.outputs]
         return self._program(self._job.space.tensors, outputs, entries)
 
-    def written(self, model: ir.Model) -> Path:
-        return self._job.scratch.write(model, f"gpu-{next(self._numbers)}")
+    def unpartitioned(self, program: Program) -> Program:
+        path, *weights = self._shipment.write(self._job.source)
+        whole = program.unpartitioned(path)
+        return whole.model_copy(update={"files": whole.files | {each.name: each for each in weights}})
+
+    def _known(self, path: Path, *weights: Path) -> str:
+        self._files[path.name] = [path, *weights]
+        return path.name
 
     def _entry(
         self, name: str, executor: str, inputs: Sequence[PartitionInput], model: ir.Model, engine: Path | None
@@ -82,23 +93,21 @@ class EngineRunner:
             nodes=(),
             inputs=tuple(inputs),
             outputs=tuple(map(describe_tensor, model.graph.outputs)),
-            onnx=str(self.written(model)),
-            engine=str(engine) if engine else None,
+            onnx=self._known(*self._shipment.write(model)),
+            engine=self._known(engine) if engine else None,
         )
 
     def _program(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], entries: Sequence[Partition]
     ) -> Program:
-        job, config = self._job, self._job.task.config
+        job, named = self._job, [name for entry in entries for name in (entry.onnx, entry.engine) if name]
         return Program(
             inputs=tuple(inputs),
             outputs=tuple(outputs),
             partitions=tuple(entries),
-            files={name: Path(name) for entry in entries for name in (entry.onnx, entry.engine) if name},
+            files={path.name: path for name in named for path in self._files[name]},
             tf32=job.options.tf32,
             version_compatible=any(b.toolchain((), None).version_compatible for b in job.backends.values()),
-            custom_op_libraries=config.custom_op_libraries,
-            tensorrt_plugins=config.tensorrt_plugins,
         )
 
 
@@ -106,10 +115,16 @@ class EngineRunner:
 def open_gpu(job: Job, reference: Future[Reference], engines: EngineBuilder) -> Iterator[EngineRunner | None]:
     """None where this machine cannot execute the job's engines."""
     obstacle = None
-    for target in engines.targets if job.device and reference.result().runs else ():
-        gpu = EngineRunner(job, reference.result(), target)
-        with contextlib.closing(gpu.process):
-            if not (obstacle := _obstacle(job, gpu, engines)):
+    remote = job.task.gpus
+    devices = {each: job.device if remote is None else remote.get(each or "") for each in engines.targets}
+    for target, device in devices.items():
+        if device is None or not reference.result().runs:
+            continue
+        with contextlib.closing(LocalGpu(job.task.config, job.task.workspace)) as local:
+            gpu = EngineRunner(
+                job, reference.result(), target, local if remote is None else job.gpus or local
+            )
+            if not (obstacle := _obstacle(job, gpu, device, engines)):
                 yield gpu
                 job.log.warn(gpu.process.warnings)
                 return
@@ -118,12 +133,12 @@ def open_gpu(job: Job, reference: Future[Reference], engines: EngineBuilder) -> 
     yield None
 
 
-def _obstacle(job: Job, gpu: EngineRunner, engines: EngineBuilder) -> str | None:
+def _obstacle(job: Job, gpu: EngineRunner, device: Device, engines: EngineBuilder) -> str | None:
     """Why even a trivial engine does not run here. Such a machine must not condemn the model's."""
     model, targets = ir.from_onnx_text(_TRIVIAL), (gpu.target,) if gpu.target else ()
     for backend in (backend for backend in job.backends.values() if backend.executes_engines):
         try:
-            check_compatible(backend.toolchain(targets, job.device), backend.version(), job.device)
+            check_compatible(backend.toolchain(targets, job.device), backend.version(), device)
             if (result := engines.trial(backend.name, model, (), gpu.target)).fault:
                 return result.error
             engine = engines.engine_of(backend.name, model, (), gpu.target)

@@ -49,7 +49,7 @@ class SpeedCheck:
             return candidate
         self._job.log.enter("measure", "Timing the whole model")
         program = self._gpu.bundle_program(candidate.partitions)
-        baseline = program.unpartitioned(self._gpu.written(self._job.source))
+        baseline = self._gpu.unpartitioned(program)
         timing = self._time("The model", program, baseline, self._gpu.reference.at_opt.feeds)
         return dataclasses.replace(candidate, measurement=timing)
 

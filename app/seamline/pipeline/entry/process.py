@@ -15,10 +15,11 @@ from seamline.collector import starting_up
 from seamline.errors import ChildError, InvalidDatasetError, InvalidModelError, SeamlineError
 from seamline.isolation import Child, ask_parent, in_background
 from seamline.isolation.memory import HUGE_PAGES
-from seamline.pipeline.task import Builder, Cache, Task
+from seamline.pipeline.task import Builder, Cache, Gpus, Task
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.config import PipelineConfig
 from seamline.schema.description import DatasetDescription, Inspection
+from seamline.schema.execution import GpuRequest, GpuResult
 from seamline.schema.progress import Progress
 from seamline.schema.report import Report
 
@@ -64,14 +65,15 @@ class Runner:
         on_progress: Callable[[Progress], None] | None = None,
         builder: Builder | None = None,
         cache: Cache | None = None,
+        gpus: Gpus | None = None,
         cancel: threading.Event | None = None,
         on_digest: Callable[[Path, str], None] | None = None,
     ) -> Report:
         """Write the task's artifacts and return its report.
 
         A failed verification or gate is the report's `failure`. Anything else raises a `SeamlineError`.
-        `builder` and `cache` are called on threads of their own, and a build that turned out not to be
-        needed may outlast this call. `on_digest` hears the SHA-256 of files that will not change again.
+        `builder`, `cache` and `gpus` are called on threads of their own, and a build that turned out not to
+        be needed may outlast this call. `on_digest` hears the SHA-256 of files that will not change again.
         """
 
         def answer(question: Any) -> Any:
@@ -80,6 +82,8 @@ class Runner:
                     on_progress(Progress.model_validate(progress))
                 case ["build", requests] if builder:
                     return in_background(builder.build, [_confined_request(each, task) for each in requests])
+                case ["gpu", request] if gpus:
+                    return in_background(gpus.call, _confined_gpu_request(request, task))
                 case ["get", str(key), str(path)] if cache and key.isalnum():
                     return in_background(cache.get, key, _confined(Path(path), task))
                 case ["put", str(key), str(path)] if cache and key.isalnum():
@@ -88,7 +92,7 @@ class Runner:
                     on_digest(Path(path), sha256)
             return None
 
-        shared = (builder is not None, cache is not None)
+        shared = (builder is not None, cache is not None, gpus is not None)
         seconds = task.config.job_seconds
         return self._child.call(_run, task, *shared, seconds=seconds, answer=answer, cancel=cancel)
 
@@ -108,14 +112,24 @@ def _confined_request(data: Any, task: Task) -> BuildRequest:
     return request
 
 
+def _confined_gpu_request(data: Any, task: Task) -> GpuRequest:
+    request = GpuRequest.model_validate(data)
+    for path in (*request.inputs.values(), *request.outputs.values()):
+        _confined(path, task)
+    return request
+
+
 # The rest runs in the child.
 
 
 class _Parent:
-    """The builder and the cache that the parent was handed."""
+    """The builder, the cache and the GPUs that the parent was handed."""
 
     def build(self, requests: Sequence[BuildRequest]) -> list[BuildResult]:
         return list(ask_parent(["build", [request.model_dump(mode="json") for request in requests]]))
+
+    def call(self, request: GpuRequest) -> GpuResult:
+        return GpuResult.model_validate(ask_parent(["gpu", request.model_dump(mode="json")]))
 
     def get(self, key: str, into: Path) -> bool:
         return bool(ask_parent(["get", key, str(into)]))
@@ -145,7 +159,7 @@ def _warm(config: PipelineConfig) -> None:
     warm()
 
 
-def _run(task: Task, shared_builder: bool, shared_cache: bool) -> Report:
+def _run(task: Task, shared_builder: bool, shared_cache: bool, shared_gpus: bool) -> Report:
     from seamline.pipeline.run import run
 
     if task.options.kind == "plan":
@@ -157,6 +171,7 @@ def _run(task: Task, shared_builder: bool, shared_cache: bool) -> Report:
         _local_builder(task.config),
         builder=parent if shared_builder else None,
         cache=parent if shared_cache else None,
+        gpus=parent if shared_gpus else None,
         on_progress=parent.report,
         on_digest=parent.tell_digest,
     )

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import hashlib
 import itertools
-import json
 import platform
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -22,10 +21,11 @@ from seamline.pipeline.job import Job
 from seamline.pipeline.provenance import library_versions
 from seamline.pipeline.source import digest
 from seamline.pipeline.task import Cache
+from seamline.pipeline.tensor_files import flattened, read_tensors, write_tensors
 
 
 class StoredRuns:
-    """An entry is one run: a line of JSON, then the bytes of the arrays that it describes.
+    """An entry is the results of one run.
 
     It is found by the inputs themselves, wherever they came from. A run that fails is not stored,
     since the cause may have been the machine.
@@ -47,12 +47,12 @@ class StoredRuns:
             return run
 
         def stored_or_run(feeds: Tensors) -> dict[str, Any]:
-            outline, arrays = _flattened(dict(feeds))
+            outline, arrays = flattened(feeds)
             key = digest(self._basis, settings, outline, [hashlib.sha256(a).hexdigest() for a in arrays])
             path = self._job.task.workspace / f"reference-{next(self._numbers)}"
             with contextlib.suppress(OSError, ValueError, TypeError, RecursionError, MemoryError):
                 if cache.get(key, path):
-                    return _read(path)
+                    return _taken(path)
             results = run(feeds)
             self._writer.submit(_store, cache, key, path, dict(results))
             return results
@@ -67,10 +67,17 @@ class StoredRuns:
         return digest(model, library_versions(), np.__version__, operators, _processor())
 
 
+def _taken(path: Path) -> dict[str, Any]:
+    try:
+        return read_tensors(path)
+    finally:
+        path.unlink()
+
+
 def _store(cache: Cache, key: str, path: Path, results: Tensors) -> None:
     """An error here costs a later job the run, and this one nothing."""
     try:
-        _write(path, results)
+        write_tensors(path, results)
         cache.put(key, path)
     finally:
         path.unlink(missing_ok=True)
@@ -82,44 +89,3 @@ def _processor() -> list[Any]:
     with contextlib.suppress(OSError):
         features = re.findall(r"^(?:flags|Features)\b.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return [platform.machine(), features[:1] or platform.processor(), usable_cores()]
-
-
-def _flattened(tensors: Tensors) -> tuple[Any, list[memoryview]]:
-    """JSON data, and the bytes of its numeric arrays in order."""
-    arrays = []
-
-    def outline(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {"map": [[key, outline(item)] for key, item in value.items()]}
-        if not isinstance(value, np.ndarray | np.generic):
-            return list(map(outline, value)) if isinstance(value, list) else value
-        if value.dtype.kind in "OSU":
-            return {"text": list(map(str, value.flat)), "shape": value.shape}
-        arrays.append(value.ravel().view(np.uint8).data)
-        return {"dtype": value.dtype.name, "shape": value.shape}
-
-    return outline(tensors), arrays
-
-
-def _write(path: Path, results: Tensors) -> None:
-    outline, arrays = _flattened(results)
-    with path.open("wb") as file:
-        file.writelines((json.dumps(outline).encode(), b"\n", *arrays))
-
-
-def _read(path: Path) -> dict[str, Any]:
-    def restored(outline: dict[str, Any]) -> Any:
-        match outline:
-            case {"map": items}:
-                return dict(items)
-            case {"text": items, "shape": shape}:
-                return np.array(items, object).reshape(shape)
-            case {"dtype": str(dtype), "shape": shape}:
-                array = np.empty(shape, dtype)
-                if file.readinto(array.ravel().view(np.uint8).data) == array.nbytes:
-                    return array
-        raise ValueError("The entry is damaged.")
-
-    with path.open("rb") as file:
-        path.unlink()
-        return dict(json.loads(file.readline(), object_hook=restored))

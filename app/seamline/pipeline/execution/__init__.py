@@ -1,0 +1,1 @@
+"""Executing and timing engines on a GPU, which may be another machine's."""
