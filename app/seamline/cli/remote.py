@@ -19,7 +19,8 @@ Server = Annotated[
     typer.Option(
         metavar="URL",
         envvar="SEAMLINE_SERVER",
-        help="The server's address. Its key is read from SEAMLINE_API_KEY.",
+        help="The server's address. Sign in with SEAMLINE_API_KEY, SEAMLINE_GITHUB_AUDIENCE, "
+        "SEAMLINE_TOKEN_FILE or SEAMLINE_TOKEN_COMMAND.",
         rich_help_panel="Server",
     ),
 ]

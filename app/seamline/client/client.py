@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from seamline.client import events, transfer
-from seamline.client.connection import Connection, segment
+from seamline.client.connection import Connection, Retries, segment
 from seamline.client.payload import dataset_payload, model_payload
+from seamline.client.tokens import Credential, TokenSource
 from seamline.errors import InputError, JobCancelledError, ReportedError, SeamlineError, choices
 from seamline.report.folder import baseline_of, output_folder
 from seamline.schema.api import Link
@@ -35,14 +36,17 @@ class Client:
         self,
         server: str | None = None,
         *,
-        key: str | None = None,
+        key: str | TokenSource | None = None,
         retry_seconds: float | None = None,
         on_retry: Callable[[str], None] | None = None,
         on_transfer: Callable[[transfer.Transfer], None] | None = None,
     ) -> None:
-        """`server` and `key` default to SEAMLINE_SERVER and SEAMLINE_API_KEY."""
+        """`server` defaults to SEAMLINE_SERVER, and `key` to SEAMLINE_API_KEY or a token source's variable.
+
+        A `key` that is a function is asked again as its tokens expire.
+        """
         server = server or os.environ.get("SEAMLINE_SERVER") or _DEFAULT_SERVER
-        self._server = Connection(server, key or os.environ.get("SEAMLINE_API_KEY"), retry_seconds, on_retry)
+        self._server = Connection(server, Credential(key), retry_seconds, on_retry)
         self._on_transfer = on_transfer or (lambda _: None)
         # An output folder may hold them.
         self._uploaded: dict[Path, None] = {}
@@ -137,11 +141,16 @@ class Client:
     def wait(self, job_id: str, timeout: float | None = None) -> Job:
         """The job, once it has ended or `timeout` seconds have passed."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        retries = Retries(self._server)
         while True:
-            seconds = min(_POLL_SECONDS, max(0, deadline - time.monotonic()))
-            job = self._server.call(Job, "GET", _path(job_id), params={"wait": f"{seconds:.3f}"})
-            if job.ended or time.monotonic() >= deadline:
-                return job
+            with retries:
+                # A new token, too, may expire during a wait. So only its refusal without one is final.
+                left = 0 if retries.was_refused else max(0, deadline - time.monotonic())
+                query = {"wait": f"{min(_POLL_SECONDS, left):.3f}"}
+                job = self._server.call_once(Job, "GET", _path(job_id), params=query)
+                retries.reset()
+                if job.ended or time.monotonic() >= deadline:
+                    return job
 
     def result(
         self, job_id: str, output: StrPath | None = None, *, on_event: Callable[[Event], None] | None = None

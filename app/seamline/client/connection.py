@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import random
-import re
 import ssl
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,15 @@ from urllib.parse import quote
 import httpx
 from pydantic import TypeAdapter, ValidationError
 
-from seamline.errors import InputError, QueueFullError, SeamlineError, UnreachableError, error_from
+from seamline.client.tokens import Credential, TokenSourceError
+from seamline.errors import (
+    InputError,
+    QueueFullError,
+    SeamlineError,
+    UnauthenticatedError,
+    UnreachableError,
+    error_from,
+)
 
 T = TypeVar("T")
 
@@ -46,21 +53,18 @@ class Connection:
     def __init__(
         self,
         server: str,
-        key: str | None,
+        credential: Credential,
         retry_seconds: float | None,
         on_retry: Callable[[str], None] | None,
     ) -> None:
         url = _parse_url(server)
-        key = (key or "").strip()
-        if not re.fullmatch("[!-~]*", key):
-            raise InputError("The key holds spaces or characters that no key has. Check SEAMLINE_API_KEY.")
+        self.credential = credential
         self.address = str(url.copy_with(username=None, password=None)).rstrip("/")
         self.retry_seconds = retry_seconds
         self.on_retry = on_retry
         self._has_answered = False
         self._http = httpx.Client(
             base_url=url,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=_TIMEOUT,
             # A proxy cannot reach this machine's loopback.
             trust_env=url.scheme == "https" or url.host not in ("localhost", "127.0.0.1", "::1"),
@@ -93,7 +97,10 @@ class Connection:
 
     @contextlib.contextmanager
     def stream(self, method: str, path: str, **arguments: Any) -> Iterator[httpx.Response]:
-        with self._http.stream(method, path, **arguments) as response:
+        headers = arguments.pop("headers", None) or {}
+        if token := self.credential.token():
+            headers = {**headers, "Authorization": f"Bearer {token}"}
+        with self._http.stream(method, path, headers=headers, **arguments) as response:
             if not response.is_success:
                 response.read()
                 raise self._refusal(response)
@@ -112,7 +119,7 @@ class Connection:
             after = response.headers.get("retry-after", "")
             return PassingFaultError(detail, code, float(after) if after.isdecimal() else 0)
         if response.status_code == httpx.codes.UNAUTHORIZED and code:
-            detail += " The command line and the Python client read it from SEAMLINE_API_KEY."
+            detail += f" The command line and the Python client read it from {self.credential.origin}."
         if code:
             return error_from(code, detail, problem.get("example"))
         if location := response.headers.get("location"):
@@ -127,7 +134,10 @@ class Connection:
 
 
 class Retries:
-    """Entered once per attempt. It swallows a passing fault and pauses, until the outage is too long."""
+    """Entered once per attempt. It swallows a passing fault and pauses, until the outage is too long.
+
+    It also swallows the refusal of a source's token, so that a new one is tried, but not twice in a row.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -137,19 +147,35 @@ class Retries:
         """Progress was made, so the next fault begins a new outage."""
         self._since: float | None = None
         self._pause = 0.1
+        self.was_refused = False
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> bool:
-        if not isinstance(error, httpx.TransportError | PassingFaultError):
-            return False
+        if isinstance(error, TokenSourceError):
+            return error.may_pass and self._sit_out(error)
+        if isinstance(error, UnauthenticatedError):
+            return self._renew()
+        return isinstance(error, httpx.TransportError | PassingFaultError) and self._sit_out(error)
+
+    def _renew(self) -> bool:
+        credential = self._connection.credential
+        credential.expire()
+        is_first, self.was_refused = not self.was_refused, True
+        return is_first and credential.is_renewable
+
+    def _sit_out(self, error: Exception) -> bool:
         connection = self._connection
+        # The new token, too, may expire during an outage.
+        self.was_refused = False
         cause = (str(error) or type(error).__name__).rstrip(".")
         is_first = self._since is None
         self._since = self._since or time.monotonic()
         left = self._since + connection.retry_limit - time.monotonic()
         if left <= 0 or _is_distrust(error):
+            if isinstance(error, TokenSourceError):
+                return False
             if isinstance(error, PassingFaultError) and error.code == QueueFullError.code:
                 raise QueueFullError(str(error)) from None
             hint = "Set SSL_CERT_FILE to its authority" if _is_distrust(error) else "Check that it runs there"
