@@ -13,17 +13,18 @@ import pytest
 from packaging.requirements import Requirement
 
 from tests.client.models import FLAGS, save_with_external_data
+from tests.fetch.origins import Origins
 from tests.runtime.bundles import cut_at_nonzero
 from tests.service import running_service
 
 ROOT = Path(__file__).parents[1]
 
 
-def declared(folder):
-    return tomllib.loads((folder / "pyproject.toml").read_text())["project"]["dependencies"]
+def declared(folder, key="dependencies"):
+    return tomllib.loads((folder / "pyproject.toml").read_text())["project"][key]
 
 
-def environment(name, folder):
+def environment(name, folder, extras=(), variables=None):
     """Its real wheel, beside links to the files of its dependencies."""
     build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder]
     subprocess.run(build, cwd=ROOT / "packages" / name, check=True, capture_output=True)
@@ -31,6 +32,8 @@ def environment(name, folder):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder)
     pending = declared(ROOT / "packages" / name)
+    for extra in extras:
+        pending += declared(ROOT / "packages" / name, "optional-dependencies")[extra]
     while pending:
         requirement = Requirement(pending.pop())
         if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
@@ -39,7 +42,10 @@ def environment(name, folder):
             for top in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
                 if not (folder / top).exists():
                     (folder / top).symlink_to(found.locate_file(top))
-    variables = {key: value for key, value in os.environ.items() if not key.startswith("SEAMLINE_")}
+    ours = ("SEAMLINE_", "HF_", "HUGGING", "AWS_")
+    variables = {key: value for key, value in os.environ.items() if not key.startswith(ours)} | (
+        variables or {}
+    )
 
     def python(*arguments, status=0):
         command = [sys.executable, "-S", *map(str, arguments)]
@@ -53,6 +59,21 @@ def environment(name, folder):
 @pytest.mark.parametrize("name", ["client", "runtime"])
 def test_each_dependency_is_declared_as_in_the_full_distribution(name):
     assert set(declared(ROOT / "packages" / name)) < set(declared(ROOT))
+
+
+def test_the_client_has_the_extras_of_the_full_distribution():
+    key = "optional-dependencies"
+    assert declared(ROOT / "packages" / "client", key) == declared(ROOT, key)
+
+
+def test_the_client_fetches_with_one_extra_and_names_the_one_that_it_lacks(tmp_path):
+    upload = "from seamline.client import Client; import sys; Client(sys.argv[1]).upload_model(sys.argv[2])"
+    with Origins() as origins:
+        origins.push({"net.onnx": b""})
+        python = environment("client", tmp_path / "client", ["hf"], origins.variables(tmp_path))
+        assert "net.onnx is empty" in python("-c", upload, origins.url, "hf://acme/open/net.onnx", status=1)
+        said = python("-c", upload, origins.url, "s3://models/net.onnx", status=1)
+    assert "NotInstalledError: A model at s3:// needs boto3" in said
 
 
 def test_the_client_sends_a_model_with_external_data_and_says_what_it_cannot_do(tmp_path):

@@ -90,7 +90,7 @@ class OutOfProfileError(InputError):
 
 
 class NotInstalledError(InputError, ImportError):
-    """Only the client or the runtime is installed, and the call needs more."""
+    """The call needs more than is installed: an extra, or more than the client or the runtime."""
 
     code = "not_installed"
 

@@ -37,7 +37,13 @@ def register(app: typer.Typer) -> None:
 def run_job(
     context: typer.Context,
     flags: Flags,
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx file, its folder, or an archive.")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL",
+            help="An .onnx file, its folder, or an archive; or hf://OWNER/REPO/PATH or s3://BUCKET/KEY.",
+        ),
+    ],
     output: Output = None,
     samples: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Real inputs: a file, or a folder or archive of them.")
@@ -56,7 +62,7 @@ def run_job(
     # A CI system stops a job with SIGTERM. That, too, must cancel the work and clean up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with recording_refusal(context):
-        options = _options(model, flags, is_plan=context.info_name == "plan")
+        options = _options(Path(model), flags, is_plan=context.info_name == "plan")
         if output is None and options.kind != "plan":
             raise InputError("Say where to write the artifacts, like this: -o out")
         if server is not None and not server.strip():

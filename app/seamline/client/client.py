@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from seamline.client.connection import Connection, Retries, segment
 from seamline.client.payload import dataset_payload, model_payload
 from seamline.client.tokens import Credential, TokenSource
 from seamline.errors import InputError, JobCancelledError, ReportedError, SeamlineError, choices
+from seamline.fetch import fetch_model, is_address
 from seamline.report.folder import baseline_of, output_folder
 from seamline.schema.api import Link
 from seamline.schema.diff import Diff
@@ -79,7 +81,8 @@ class Client:
             datasets = [
                 None if each is None else self.upload_dataset(each).id for each in (samples, calibration)
             ]
-            request = _request(self.upload_model(model).id, options, datasets, labels, priority, None)
+            uploaded = self._upload_model(model, staging.parent)
+            request = _request(uploaded.id, options, datasets, labels, priority, None)
             key, job = str(uuid.uuid4()), None
             try:
                 job = self._submit(request, key)
@@ -93,9 +96,11 @@ class Client:
         return _passed(job, report)
 
     def upload_model(self, path: StrPath) -> Model:
-        """An .onnx file with its external data, a folder that holds one, or an archive."""
-        self._uploaded[Path(path).absolute()] = None
-        return transfer.upload(self._server, "model", Model, model_payload(Path(path)), self._on_transfer)
+        """An .onnx file with its external data, a folder that holds one, or an archive.
+
+        One at an hf:// or s3:// address is first downloaded here, with this process's credentials.
+        """
+        return self._upload_model(path, None)
 
     def upload_dataset(self, path: StrPath) -> Dataset:
         """An .npz, Polygraphy's JSON, or a folder or archive of samples."""
@@ -192,6 +197,19 @@ class Client:
         return self._server.call(
             Link, "POST", f"{_path(job_id)}/artifacts/{segment(name)}/link", params=query
         )
+
+    def _upload_model(self, model: StrPath, scratch: Path | None) -> Model:
+        def send(path: Path) -> Model:
+            return transfer.upload(self._server, "model", Model, model_payload(path), self._on_transfer)
+
+        def tell(name: str, done: int, size: int) -> None:
+            self._on_transfer(transfer.Transfer("download", name, done, size))
+
+        if not is_address(model):
+            self._uploaded[Path(model).absolute()] = None
+            return send(Path(model))
+        with tempfile.TemporaryDirectory(prefix="seamline-", dir=scratch) as folder:
+            return send(fetch_model(str(model), Path(folder), tell))
 
     def _follow(self, job_id: str, on_event: Callable[[Event], None] | None) -> Job:
         if on_event:

@@ -15,6 +15,7 @@ from seamline.errors import (
     ReportedError,
     SeamlineError,
 )
+from seamline.fetch import fetch_model, is_address
 from seamline.folder_cache import FolderCache
 from seamline.local.reuse import JobCache
 from seamline.pipeline.admission import check_backends
@@ -22,6 +23,7 @@ from seamline.pipeline.entry.process import Runner
 from seamline.pipeline.task import Baseline, Task
 from seamline.report.folder import baseline_of, output_folder
 from seamline.report.reading import model_beside, read_report
+from seamline.report.wording import size
 from seamline.schema.config import PipelineConfig
 from seamline.schema.options import Kind, Options
 from seamline.schema.progress import Progress
@@ -44,6 +46,8 @@ def optimize(
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Report:
     """Compile `model`, write the artifacts into the folder `output`, and return the report.
+
+    `model` may be an hf:// or s3:// address, which is downloaded with this process's credentials.
 
     A failed verification or gate raises `VerificationError` or `GateError` once the reports are written;
     the error's `report` is the report. Nothing that is passed in is changed.
@@ -80,9 +84,8 @@ def _run(
 ) -> Report:
     with output_folder(output, (model, samples, calibration), baseline_of(options)) as staging:
         settings = LocalSettings.read()
-        task = _task(
-            model, _options(options, kind), samples, calibration, staging, settings.pipeline_config()
-        )
+        config = settings.pipeline_config()
+        task = _task(model, _options(options, kind), samples, calibration, staging, config, on_progress)
         report = _result(task, settings, on_progress)
     if report.failure is not None:
         error = report.failure.to_error()
@@ -123,8 +126,11 @@ def _task(
     calibration: StrPath | None,
     staging: Path,
     config: PipelineConfig,
+    on_progress: Callable[[Progress], None] | None,
 ) -> Task:
     check_backends(options, config)
+    if is_address(model):
+        model = _fetched(str(model), staging.with_name("fetched"), on_progress)
     given = _existing(model, InvalidModelError) if isinstance(model, str | os.PathLike) else None
     (workspace := staging.with_name("work")).mkdir()
     return Task(
@@ -139,6 +145,16 @@ def _task(
         baseline=_baseline(options.gates.no_regression_against),
         config=config,
     )
+
+
+def _fetched(address: str, folder: Path, on_progress: Callable[[Progress], None] | None) -> Path:
+    def tell(name: str, done: int, total: int) -> None:
+        # By tenths, since each new message is a line in a CI system's log.
+        if on_progress:
+            message = f"Downloading {name}, {10 * done // total * 10 if total else 100}% of {size(total)}"
+            on_progress(Progress(stage="load", fraction=0, message=message))
+
+    return fetch_model(address, folder, tell)
 
 
 def _existing(path: StrPath, error: type[InputError]) -> Path:

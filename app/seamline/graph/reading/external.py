@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from seamline.archives.members import listed
+from seamline.archives.members import listed, relative_name
 from seamline.errors import InvalidModelError
+from seamline.graph.reading import sniff
 from seamline.graph.reading.fields import SIZED, VARINT, FormatError, fields_of, varint
 
 # By message of onnx.proto: the fields that lead to a tensor.
@@ -21,6 +23,32 @@ _HOLDERS = {
 }
 _EXTERNAL_DATA, _DATA_LOCATION, _EXTERNAL = 13, 14, 1  # TensorProto
 _KEY, _VALUE = 1, 2  # StringStringEntryProto
+# How protobuf writes the key of a tensor's external data. A model without these bytes has none.
+_LOCATION_KEY = b"\x08location"
+
+
+def external_names(model: Path) -> list[str]:
+    """As clean paths relative to the model, sorted. An archive has none."""
+    names = set()
+    for location in _locations_in_file(model):
+        name = relative_name(location)
+        if name is None:
+            raise InvalidModelError(
+                f"The model names the weight file {listed([location])}, which is absolute or outside the "
+                "model's folder, and is never sent or fetched. Save its external data beside it."
+            )
+        names.add(name)
+    return sorted(names)
+
+
+def _locations_in_file(model: Path) -> set[str]:
+    if not model.stat().st_size:
+        return set()
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if sniff.container(data[: sniff.HEAD_BYTES]) or data.find(_LOCATION_KEY) < 0:
+            return set()
+        with memoryview(data) as view:
+            return external_locations(view)
 
 
 def external_locations(model: memoryview) -> set[str]:
