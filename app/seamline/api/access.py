@@ -44,7 +44,10 @@ class Access:
             return self._verifier.identify(token)
         key = self._keys.find(token)
         if key is None or key.state != "active":
-            raise UnauthenticatedError(f"The key is {key.state if key else 'unknown'}. {_HOW}")
+            state = key.state if key else "unknown"
+            raise UnauthenticatedError(
+                f"The key is {state}. The operator makes one with `seamline keys create`."
+            )
         return Caller(project=key.project, role=key.role, actor=f"key:{key.id}")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -24,11 +25,20 @@ def sign(target: Target, expires_at: datetime, secret: str) -> str:
     return jwt.encode(claims, secret, algorithm="HS256")
 
 
+class ExpiredError(ForbiddenError):
+    def __init__(self, target: Target) -> None:
+        super().__init__("The link has expired. Ask for a new one.")
+        self.target = target
+
+
 def verify(token: str, secret: str) -> Target:
     try:
-        claims = jwt.decode(token, secret, ["HS256"], audience=_AUDIENCE, options={"require": ["exp"]})
-    except jwt.ExpiredSignatureError:
-        raise ForbiddenError("The link has expired. Ask for a new one.") from None
+        claims = jwt.decode(
+            token, secret, ["HS256"], audience=_AUDIENCE, options={"require": ["exp"], "verify_exp": False}
+        )
     except jwt.PyJWTError:
         raise ForbiddenError("The link is incomplete or was altered. Ask for a new one.") from None
-    return Target(*claims["to"])
+    target = Target(*claims["to"])
+    if claims["exp"] <= time.time():
+        raise ExpiredError(target)
+    return target

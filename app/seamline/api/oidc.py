@@ -56,6 +56,8 @@ class Verifier:
 
     def _provider_of(self, token: str) -> OidcProvider:
         """The unverified issuer only picks among the operator's providers. Nothing in a token is fetched."""
+        if token.count(".") != 2:
+            raise UnauthenticatedError("That is neither a key nor a token. Check that all of it was copied.")
         issuer = jwt.decode(token, options={"verify_signature": False}).get("iss")
         if not isinstance(issuer, str) or issuer not in self._providers:
             raise UnauthenticatedError("The token's issuer is not in SEAMLINE_OIDC_PROVIDERS.")

@@ -64,8 +64,12 @@ def problem(
     return Response(json.dumps(document.model_dump()) + "\n", status, headers, MEDIA_TYPE)
 
 
+def status_of(error: errors.SeamlineError) -> int:
+    return next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
+
+
 def problem_for(error: errors.SeamlineError) -> Response:
-    status = next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
+    status = status_of(error)
     headers = {}
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from seamline.report.reasons import reason_for
@@ -22,17 +22,19 @@ class Cause:
 
     @property
     def remedy(self) -> str:
-        """For a plugin's own reason, its explanation stands in."""
-        return reason_for(self.reason).remedy or self.fallbacks[0].detail
+        """For a plugin's own reason, its explanations stand in."""
+        details = list(dict.fromkeys(fallback.detail for fallback in self.fallbacks))
+        return reason_for(self.reason).remedy or listing(details, 2)
 
-    def by_operator(self) -> list[list[Fallback]]:
+    def alike(self) -> list[list[Fallback]]:
+        """Nodes of one operator that fall back with the same words."""
         groups = defaultdict(list)
         for fallback in self.fallbacks:
-            groups[fallback.op_type].append(fallback)
+            groups[fallback.op_type, fallback.detail].append(fallback)
         return list(groups.values())
 
     def operators(self, shown: int = 4) -> str:
-        groups = [(alike[0].op_type, len(alike)) for alike in self.by_operator()]
+        groups = Counter(fallback.op_type for fallback in self.fallbacks).items()
         return listing([op if number == 1 else f"{op} ({number:,})" for op, number in groups], shown)
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue
 
-from seamline.schema.base import Frozen, Strict, absent
+from seamline.schema.base import Frozen, Strict, absent, in_words
 from seamline.schema.job import Worker
 
 SourceKind = Literal["model", "dataset"]
@@ -43,7 +43,7 @@ class UploadRequest(Strict):
     kind: SourceKind = "model"
     name: str = Field("", max_length=1000, description="The file's name.")
     size: int = Field(gt=0, lt=2**53)
-    sha256: str = Field(pattern=r"^[0-9a-fA-F]{64}$")
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$"), in_words("give 64 hexadecimal digits")]
 
 
 class Upload(Frozen):

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from seamline.errors import choices, shortened
 
@@ -43,6 +51,18 @@ def absent(description: str | None = None) -> Any:
     return Field(default=None, exclude_if=lambda value: value is None, description=description)
 
 
+def in_words(rule: str) -> WrapValidator:
+    """Follows a `pattern`, so that a text that misses it is told the rule and not the regular expression."""
+
+    def check(text: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(text)
+        except ValidationError:
+            raise ValueError(rule) from None
+
+    return WrapValidator(check)
+
+
 def explain(error: ValidationError) -> str:
     """A validation error as plain sentences, each led by the path of its field."""
     return explain_each(error.errors(include_url=False))
@@ -51,7 +71,7 @@ def explain(error: ValidationError) -> str:
 def explain_each(found: Sequence[Mapping[str, Any]]) -> str:
     problems = []
     for problem in found[:10]:
-        path = ".".join(shortened(str(part)) for part in problem["loc"])
+        path = ".".join(shortened(str(part)) for part in problem["loc"] if part != "[key]")
         message = problem["msg"].removeprefix("Value error, ").rstrip(".")
         problems.append(f"{path}: {message}." if path else f"{message[:1].upper()}{message[1:]}.")
     return " ".join(problems)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, JsonValue, StringConstraints
 
-from seamline.schema.base import Frozen, Strict
+from seamline.schema.base import Frozen, Strict, in_words
 from seamline.schema.description import DatasetDescription, ModelDescription
 from seamline.schema.device import Device
 from seamline.schema.options import Kind, Options
@@ -19,7 +19,11 @@ T = TypeVar("T")
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 ENDED: tuple[State, ...] = ("succeeded", "failed", "cancelled")
 
-LabelName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_./-]{0,62}$")]
+LabelName = Annotated[
+    str,
+    StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_./-]{0,62}$"),
+    in_words("a name has up to 63 letters, digits and _ . / -, and begins with a letter or a digit"),
+]
 LabelValue = Annotated[str, StringConstraints(max_length=500), Field(coerce_numbers_to_str=True)]
 
 

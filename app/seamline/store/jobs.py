@@ -124,7 +124,7 @@ class Jobs:
         # The state is read first: a job that had ended by then has all its artifacts.
         job = self.get(project, id)
         if not job.ended:
-            raise ConflictError(f"The job is {job.state}. Wait for it with GET /v1/jobs/{id}?wait=60.")
+            raise ConflictError(f"The job is {job.state}. Wait until it has ended.")
         found = {artifact.name: artifact for artifact in self.artifacts(project, id)}
         if not found:
             cause = f"failed before it had any: {job.error.detail}" if job.error else "was cancelled."
@@ -183,4 +183,4 @@ def _is(project: str, id: str) -> sa.ColumnElement[bool]:
 
 
 def _missing(id: str) -> NotFoundError:
-    return NotFoundError(f"There is no job '{id[:80]}'. It may have been deleted; GET /v1/jobs lists them.")
+    return NotFoundError(f"There is no job '{id[:80]}'. It may have been deleted.")

@@ -113,7 +113,7 @@ class _Sources(Generic[T]):
         return sa.or_(*(column == id for column in table.c if column.name.endswith(f"{self.noun}_id")))
 
     def _missing(self, id: str) -> NotFoundError:
-        return NotFoundError(f"There is no {self.noun} '{id[:80]}'. Upload it with POST /v1/{self.noun}s.")
+        return NotFoundError(f"There is no {self.noun} '{id[:80]}'. Upload it, and use the id that it gets.")
 
     def _read(self, row: sa.Row[Any]) -> T:
         own = {"id": row.id, "name": row.name, "size": row.size, "created_at": moment(row.created_at)}

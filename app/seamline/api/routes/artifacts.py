@@ -12,9 +12,11 @@ from fastapi import Query, Request, Response
 from seamline.api import links
 from seamline.api.downloads import download
 from seamline.api.openapi import DOWNLOAD, UNCHANGED
+from seamline.api.problems import status_of
 from seamline.api.routing import PUBLIC, make_router, needs
 from seamline.api.service import Service, TheCall, TheService
-from seamline.errors import InputError
+from seamline.console import pages
+from seamline.errors import ForbiddenError, InputError, NotFoundError
 from seamline.schema.api import Link
 from seamline.schema.job import Artifact
 from seamline.schema.report import Report
@@ -65,11 +67,17 @@ def create_link(call: TheCall, request: Request, job_id: str, name: str, seconds
 
 @router.get("/links/{token}", response_class=Response, responses=DOWNLOAD, openapi_extra=PUBLIC)
 async def follow_link(service: TheService, request: Request, token: str) -> Response:
-    """The artifact that a signed link names."""
-    target = await to_thread.run_sync(lambda: links.verify(token, service.link_secret))
-    request.state.job_id = target.job_id
-    service.rates.admit(target.project)
-    return await send(service, request, target)
+    """The artifact that a signed link names. For a link that no longer opens, a browser gets a page."""
+    try:
+        target = await to_thread.run_sync(lambda: links.verify(token, service.link_secret))
+        request.state.job_id = target.job_id
+        service.rates.admit(target.project)
+        return await send(service, request, target)
+    except (ForbiddenError, NotFoundError) as error:
+        if not pages.is_navigation(request):
+            raise
+        job_id = error.target.job_id if isinstance(error, links.ExpiredError) else None
+        return pages.dead_link(status_of(error), error.detail, job_id)
 
 
 async def send(service: Service, request: Request, target: links.Target) -> Response:

@@ -17,7 +17,7 @@ from seamline.api.watching import event_stream, wait_for_end
 from seamline.errors import InputError
 from seamline.pipeline.admission import admit
 from seamline.report.diff import compare
-from seamline.schema.base import Strict
+from seamline.schema.base import Strict, in_words
 from seamline.schema.diff import Diff
 from seamline.schema.job import Delivery, Event, Job, JobRequest, Page, State
 from seamline.schema.options import Kind
@@ -31,9 +31,9 @@ class JobFilter(Strict):
     state: State | None = None
     kind: Kind | None = None
     model_id: str | None = None
-    label: list[Annotated[str, StringConstraints(pattern="=")]] = Field(
-        [], max_length=32, description="Like 'commit=4f2a'. Repeat it to ask for several."
-    )
+    label: list[
+        Annotated[str, StringConstraints(pattern="="), in_words("give a name and a value, like commit=4f2a")]
+    ] = Field([], max_length=32, description="Like 'commit=4f2a'. Repeat it to ask for several.")
     limit: int = Field(50, ge=1, le=1000)
     cursor: str | None = Field(None, description="An earlier page's `next_cursor`.")
 

@@ -1,7 +1,7 @@
 // A job's candidates: a plot of error against latency or size, and a table. The report shows the same.
 
 import { badge, fill, h, table } from "./dom.js";
-import { percent, size } from "./words.js";
+import { milliseconds, percent, size } from "./words.js";
 
 const [LEFT, RIGHT, TOP, BOTTOM, LEAST_EXPONENT] = [64, 520, 16, 236, -6];
 const TONES = { chosen: "good", failed: "bad", "gate failed": "bad", inconclusive: "warn" };
@@ -19,7 +19,7 @@ export function candidatesCard({ candidates, choice }) {
     each.engine_bytes ? `${each.engines}, ${size(each.engine_bytes)}` : "-",
     each.error === null ? "-" : each.error > 1e-10 ? each.error.toPrecision(2) : "0",
     each.cosine?.toFixed(4) ?? "-",
-    each.latency_ms === null ? "not measured" : `${each.latency_ms.toPrecision(4)} ms`,
+    each.latency_ms === null ? "not measured" : milliseconds(each.latency_ms),
   ]);
   const headers = ["Candidate", "Outcome", "Work by format", "Engines", "Error", "Cosine", "Latency"];
   return [h("h2", {}, "Candidates"), h("p", { class: "soft" }, choice.detail), h("div", { class: "card" }, plot(all), table(headers, rows))];

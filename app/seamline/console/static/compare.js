@@ -2,7 +2,7 @@
 
 import { get, jobPath } from "./api.js";
 import { badge, code, fill, h, table } from "./dom.js";
-import { count, number, percent, size } from "./words.js";
+import { count, milliseconds, number, percent, size } from "./words.js";
 
 const MOVES_SHOWN = 200;
 const FIGURES = [
@@ -14,7 +14,7 @@ const FIGURES = [
   ["verification", "Verification", String],
   ["max_abs_error", "Largest error", (error) => (error ? error.toExponential(2) : "0")],
   ["bundle_bytes", "Bundle", size],
-  ["latency_ms", "Latency, p50", (ms) => `${ms.toPrecision(4)} ms`],
+  ["latency_ms", "Latency, p50", milliseconds],
   ["device", "Measured on", String],
 ];
 

@@ -3,7 +3,7 @@
 export function h(tag, properties = {}, ...children) {
   const element = document.createElement(tag);
   for (const [name, value] of Object.entries(properties)) {
-    if (name === "class" || name.includes("-")) element.setAttribute(name, value);
+    if (name === "class" || name === "list" || name.includes("-")) element.setAttribute(name, value);
     else element[name] = value;
   }
   return fill(element, ...children);
@@ -22,6 +22,13 @@ export const warning = (text) => h("p", { class: "alert", role: "alert" }, text)
 export const empty = (...children) => h("div", { class: "card empty" }, ...children);
 export const field = (label, control, style = "") =>
   h("label", { class: `field ${style}` }, h("span", {}, label), control);
+
+/** Shows `object[key]` in the control, and writes there what is typed. */
+export function bound(object, key, control) {
+  control.value = object[key] ?? "";
+  control.oninput = () => (object[key] = control.value);
+  return control;
+}
 
 /** On a phone each row becomes a block of labelled lines, unless `stack` is false. */
 export function table(headers, rows, stack = true) {

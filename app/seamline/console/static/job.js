@@ -1,19 +1,20 @@
 // One job: its progress and log while it runs, then its result and artifacts.
 
-import { events, get, jobPath, openArtifact, post } from "./api.js";
+import { change, download, events, get, jobPath } from "./api.js";
 import { candidatesCard } from "./candidates.js";
 import { bar, code, fill, guarded, h, soft, table, warning } from "./dom.js";
-import { count, hasEnded, labelBadges, modelName, number, percent, size, stateBadge, when } from "./words.js";
+import { explain, forbidden } from "./messages.js";
+import { count, hasEnded, labelBadges, milliseconds, modelName, number, percent, size, stateBadge, when } from "./words.js";
 
 const STAGES = ["load", "normalise", "analyse", "rewrite", "partition", "profile", "build", "verify", "measure", "package"];
 const LOG_LINES = 2000;
 const LARGEST_REPORT_READ = 2 ** 25;
 
-export async function jobPage({ view, signal, maySubmit }, id) {
+export async function jobPage({ view, signal, caller }, id) {
   let job = await get(jobPath(id), signal);
   const [state, actions, problem, body] = [h("span"), h("div", { class: "actions" }), h("div"), h("div")];
   const log = h("div", { class: "card pad log", role: "log", tabIndex: 0 });
-  const open = (name) => guarded(problem, () => openArtifact(id, name));
+  const open = (name) => guarded(problem, () => download(jobPath(id), name));
   fill(view,
     h("div", { class: "split" },
       h("div", {},
@@ -28,27 +29,27 @@ export async function jobPage({ view, signal, maySubmit }, id) {
     const report = isLight && job.kind === "compile" ? await get(`${jobPath(id)}/report`, signal) : null;
     fill(state, stateBadge(job.state));
     fill(actions,
-      maySubmit && h("a", { class: "button", href: `#/again/${job.id}` }, "Run again…"),
-      job.summary && h("button", { class: "primary", onclick: open("report.html") }, "Open the report"));
+      forbidden(caller, "submit", "run it again") ?? h("a", { class: "button", href: `#/again/${job.id}` }, "Run again…"),
+      job.summary && h("a", { class: "button primary", href: `#/jobs/${job.id}/report` }, "Open the report"));
     fill(body,
-      job.error && warning(job.error.detail),
+      job.error && warning(explain(job.error)),
       job.summary && summary(job, report),
       artifacts.length > 0 && files(artifacts, open));
   };
 
   const progress = hasEnded(job.state) ? null : progressCard();
   if (progress) {
-    const cancel = guarded(problem, () => post(`${jobPath(id)}/cancel`));
+    const cancel = guarded(problem, () => change("POST", `${jobPath(id)}/cancel`));
     fill(state, stateBadge(job.state));
-    fill(actions, maySubmit && h("button", { onclick: cancel }, "Cancel"));
+    fill(actions, forbidden(caller, "submit", "cancel it") ?? h("button", { onclick: cancel }, "Cancel"));
     fill(body, progress.element);
   } else {
     await showResult();
   }
   for await (const event of events(id, signal)) {
-    if (event) append(log, event);
-    if (event && hasEnded(event.state)) break;
-    if (event && progress) fill(state, stateBadge(event.state));
+    append(log, event);
+    if (hasEnded(event.state)) break;
+    if (progress) fill(state, stateBadge(event.state));
     progress?.show(event);
   }
   if (progress) {
@@ -62,8 +63,7 @@ function progressCard() {
   const stages = STAGES.map((stage) => h("li", {}, stage));
   let reached = -1;
   const show = (event) => {
-    fill(message, event ? event.message : "The server is not answering. Trying again…");
-    if (!event) return;
+    fill(message, event.message);
     meter.show(event.progress);
     // Stages may interleave, but only a new attempt begins again.
     reached = event.type === "state" ? -1 : Math.max(reached, STAGES.indexOf(event.stage));
@@ -84,7 +84,7 @@ function append(log, event) {
 }
 
 function summary({ summary, kind, started_at, ended_at, reused_from }, report) {
-  const verification = report?.verification;
+  const { verification, measurement } = report ?? {};
   const fact = (label, value, note) => h("div", {}, h("dt", {}, label), h("dd", {}, value, h("small", {}, note)));
   const executed = verification?.engines_executed ? "engines executed" : "engines built, not executed";
   const level = verification?.level ? `${verification.level} level; ` : "";
@@ -96,6 +96,8 @@ function summary({ summary, kind, started_at, ended_at, reused_from }, report) {
       fact(kind === "plan" ? "Engines expected" : "Engines", number(summary.engines), `in ${count(summary.partitions, "partition")}`),
       fact("Fallbacks", number(summary.fallback_nodes), `of ${count(summary.nodes, "node")}`),
       verification && fact("Verification", verification.outcome, summary.engines > 0 && level + executed),
+      measurement && fact("Latency, p50", milliseconds(measurement.latency.p50_ms),
+        `on ${measurement.device.name}; ONNX Runtime takes ${milliseconds(measurement.baseline.p50_ms)}`),
       fact("Took", `${seconds.toFixed(1)} s`, reused_from && "an earlier job's result")),
     kind === "compile" && verificationCard(report),
     summary.advice.length > 0 && h("div", { class: "card pad advice" },

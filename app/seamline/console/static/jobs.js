@@ -1,10 +1,12 @@
-// The list of jobs, from which two can be chosen to compare.
+// The list of jobs, from which two can be chosen to compare. What the user chose is in the address.
 
-import { get, pause } from "./api.js";
-import { empty, fill, guarded, h, soft, table } from "./dom.js";
-import { hasEnded, labelBadges, modelName, percent, stateBadge, when } from "./words.js";
+import { list } from "./api.js";
+import { empty, fill, h, soft, table, warning } from "./dom.js";
+import { watch } from "./live.js";
+import { labelBadges, modelName, percent, stateBadge, when } from "./words.js";
 
 const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
+const ROWS = 50;
 
 /** `chooser` gives a row its checkbox. */
 export function jobsTable(jobs, chooser) {
@@ -19,53 +21,53 @@ export function jobsTable(jobs, chooser) {
   return h("div", { class: "card" }, table(["Model", "State", "Accelerated", "Engines", "Labels", "Created"], rows));
 }
 
-export async function jobsPage({ view, signal }) {
-  let [jobs, cursor, listing] = [[], null, 0];
-  const chosen = new Set();
-  const [list, problem] = [h("div"), h("div")];
-
-  const load = guarded(problem, async (from) => {
-    const query = new URLSearchParams(label.value.trim() ? { label: label.value.trim() } : {});
-    if (state.value) query.set("state", state.value);
-    if (from) query.set("cursor", from);
-    const mine = ++listing;
-    const page = await get(`v1/jobs?${query}`, signal);
-    if (mine !== listing) return;
-    [jobs, cursor] = [[...(from ? jobs : []), ...page.items], page.next_cursor];
-    draw();
-  });
-  const state = h("select", { "aria-label": "State", onchange: () => load() },
-    new Option("Any state", ""), STATES.map((name) => new Option(name)));
-  const label = h("input", { type: "search", placeholder: "label=value", "aria-label": "Label", onchange: () => load() });
-  const older = h("button", { hidden: true, onclick: () => load(cursor) }, "Show older jobs");
-  // Ids sort by time, so the earlier job comes first.
-  const compare = h("button", { disabled: true, onclick: () => (location.hash = `#/compare/${[...chosen].sort().join("/")}`) },
-    "Compare two");
-
-  const chooser = (job) => h("input", {
-    type: "checkbox",
-    checked: chosen.has(job.id),
-    disabled: !job.summary,
-    "aria-label": `Compare ${job.id}`,
-    onchange: () => {
-      if (!chosen.delete(job.id)) chosen.add(job.id);
-      compare.disabled = chosen.size !== 2;
-    },
-  });
-  const draw = () => {
-    const none = state.value || label.value ? "No job matches." : ["No jobs yet. ", h("a", { href: "#/" }, "Compile a model")];
-    fill(list, jobs.length ? jobsTable(jobs, chooser) : empty(none));
-    older.hidden = !cursor;
+export function jobsPage(page) {
+  const { query } = page;
+  const rows = () => Math.abs(parseInt(query.get("rows"))) || ROWS;
+  const chosen = () => query.get("chosen")?.split(" ") ?? [];
+  const set = (values) => {
+    for (const [name, value] of Object.entries(values)) value ? query.set(name, value) : query.delete(name);
+    history.replaceState(null, "", query.size ? `#/jobs?${query}` : "#/jobs");
+    compare.disabled = chosen().length !== 2;
+    refresh();
+  };
+  const filter = (name) => (event) => {
+    if (!page.signal.aborted) set({ [name]: event.target.value.trim(), rows: null, chosen: null });
   };
 
-  fill(view, h("div", { class: "split" }, h("h1", {}, "Jobs"), state, label, compare), problem, list,
-    h("div", { class: "actions" }, older));
-  await load();
-  for (await pause(2); !signal.aborted; await pause(2)) {
-    if (jobs.every((job) => hasEnded(job.state))) continue;
-    const newest = await get("v1/jobs", signal).catch(() => ({ items: [] }));
-    const fresh = new Map(newest.items.map((job) => [job.id, job]));
-    jobs = jobs.map((job) => fresh.get(job.id) ?? job);
-    draw();
-  }
+  const state = h("select", { "aria-label": "State", onchange: filter("state") },
+    new Option("Any state", ""), STATES.map((name) => new Option(name, name, false, name === query.get("state"))));
+  const label = h("input", {
+    type: "search", placeholder: "label=value", "aria-label": "Label", value: query.get("label") ?? "", onchange: filter("label"),
+  });
+  // Ids sort by time, so the earlier job comes first.
+  const compare = h("button", { disabled: chosen().length !== 2, onclick: () => (location.hash = `#/compare/${chosen().sort().join("/")}`) },
+    "Compare two");
+  const chooser = (job) => h("input", {
+    type: "checkbox",
+    checked: chosen().includes(job.id),
+    disabled: !job.summary,
+    "aria-label": `Compare ${job.id}`,
+    onchange: (event) => set({ chosen: (event.target.checked ? [...chosen(), job.id] : chosen().filter((id) => id !== job.id)).join(" ") }),
+  });
+
+  const load = async () => {
+    const filters = [...query].filter(([name]) => name === "state" || name === "label");
+    try {
+      return { ...(await list("v1/jobs", rows(), page.signal, filters)), filters };
+    } catch (error) {
+      if (error.status !== 422) throw error;
+      return { complaint: error.message };
+    }
+  };
+  const draw = ({ items, hasMore, filters, complaint }) => {
+    if (complaint) return warning(complaint);
+    if (!items.length) return empty(filters.length ? "No job matches." : ["No jobs yet. ", h("a", { href: "#/" }, "Compile a model")]);
+    const older = h("button", { onclick: () => set({ rows: rows() + ROWS }) }, "Show older jobs");
+    return [jobsTable(items, chooser), hasMore && h("div", { class: "actions" }, older)];
+  };
+
+  const place = h("div");
+  fill(page.view, h("div", { class: "split" }, h("h1", {}, "Jobs"), state, label, compare), place);
+  const refresh = watch(page, place, load, draw);
 }

@@ -1,66 +1,94 @@
 // Chooses the page by the address's fragment. A page's signal aborts its requests when the user leaves it.
 
-import { get, hasKey, setKey } from "./api.js";
+import { get, service } from "./api.js";
 import { comparePage } from "./compare.js";
 import { field, fill, h, warning } from "./dom.js";
 import { jobPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
 import { newJobPage } from "./new-job.js";
+import { jobReportPage } from "./report.js";
+import { forget, forgetAll, keep, recall } from "./session.js";
 import { workersPage } from "./workers.js";
 
 const PAGES = [
   [/^\/jobs$/, jobsPage],
   [/^\/jobs\/([^/]+)$/, jobPage],
+  [/^\/jobs\/([^/]+)\/report$/, jobReportPage],
   [/^\/compare\/([^/]+)\/([^/]+)$/, comparePage],
   [/^\/workers$/, workersPage],
   [/^(?:\/again\/([^/]+)$)?/, newJobPage],
 ];
-const signOut = document.querySelector("#sign-out");
+const [main, signOut, outage] = ["main", "#sign-out", "#outage"].map((selector) => document.querySelector(selector));
 let visit = new AbortController();
 
-async function route() {
+/** Ends the present page's requests, and shows `content` in its place. */
+function replacePage(...content) {
   visit.abort();
-  const { signal } = (visit = new AbortController());
-  const path = location.hash.slice(1) || "/";
-  const [pattern, page] = PAGES.find(([pattern]) => pattern.test(path));
+  visit = new AbortController();
+  showOutage(null);
+  fill(main, content);
+  signOut.hidden = !recall("key");
+}
+
+async function route() {
   // Each visit draws into an element of its own, so a late answer cannot land on the next page.
   const view = h("div");
-  fill(document.querySelector("main"), view);
+  replacePage(view);
+  const { signal } = visit;
+  const fail = (error) => {
+    if (!signal.aborted) replacePage(warning(error.message), h("div", { class: "actions" }, h("button", { onclick: route }, "Try again")));
+  };
+  const [path, search] = (location.hash.slice(1) || "/").split("?");
+  const [pattern, page] = PAGES.find(([pattern]) => pattern.test(path));
   for (const link of document.querySelectorAll("nav a:not([id])")) {
-    link.ariaCurrent = link.hash === `#${path}` ? "page" : null;
+    link.ariaCurrent = link.hash === `#/${path.split("/")[1]}` ? "page" : null;
   }
-  signOut.hidden = true;
   try {
-    const caller = await get("v1/me", signal);
-    fill(signOut, `Sign out of ${caller.project}`).hidden = !hasKey();
-    await page({ view, signal, maySubmit: caller.role !== "read" }, ...path.match(pattern).slice(1));
+    const caller = await get("v1/me", signal).catch((error) => {
+      if (error.status === 403 && recall("key")) askForKey(error);
+      throw error;
+    });
+    fill(signOut, `Sign out of ${caller.project}`);
+    const parts = path.match(pattern).slice(1).map((part) => part && decodeURIComponent(part));
+    await page({ view, signal, fail, caller, query: new URLSearchParams(search) }, ...parts);
   } catch (error) {
-    if (signal.aborted) return;
-    if (error.status === 401) fill(view, signInForm(hasKey() && error.message));
-    else view.append(warning(error.message));
+    fail(error);
   }
 }
 
-function signInForm(complaint) {
-  const key = h("input", { type: "password", required: true, autocomplete: "off", pattern: "\\s*[!-~]+\\s*" });
+/** What was typed is kept, since a token may expire in the middle of a form. */
+function askForKey(problem) {
+  const complaint = problem && recall("key") && warning(problem.message);
+  const key = h("input", {
+    type: "password", required: true, autocomplete: "off", pattern: "\\s*[!-~]+\\s*", title: "Paste the key or token alone, without spaces.",
+  });
   const onsubmit = (event) => {
     event.preventDefault();
-    setKey(key.value.trim());
+    keep("key", key.value.trim());
     route();
   };
-  setKey(null);
-  return h("form", { class: "card pad narrow", onsubmit },
+  forget("key");
+  fill(signOut, "Sign out");
+  replacePage(h("form", { class: "card pad narrow", onsubmit },
     h("h1", {}, "Sign in"),
     h("p", { class: "soft" }, "This service needs a key or a token. It is kept in this tab until you close it."),
     field("Key or token", key),
-    complaint && warning(complaint),
-    h("div", { class: "actions" }, h("button", { class: "primary" }, "Sign in")));
+    complaint,
+    h("div", { class: "actions" }, h("button", { class: "primary" }, "Sign in"))));
 }
 
+function showOutage(problem) {
+  const text = problem ? `${problem.message} This page may be out of date. Trying again…` : "";
+  if (outage.textContent !== text) outage.textContent = text;
+  document.body.classList.toggle("outage", Boolean(problem));
+}
+
+service.addEventListener("refused", (event) => askForKey(event.detail));
+service.addEventListener("outage", (event) => showOutage(event.detail));
 signOut.onclick = (event) => {
   event.preventDefault();
-  setKey(null);
-  route();
+  forgetAll();
+  askForKey();
 };
 // A file that misses its target would otherwise replace the console.
 for (const name of ["dragover", "drop"]) {
@@ -69,4 +97,6 @@ for (const name of ["dragover", "drop"]) {
   });
 }
 addEventListener("hashchange", route);
+// Back may bring a page out of the browser's memory as it was before signing out.
+addEventListener("pageshow", (event) => event.persisted && route());
 route();

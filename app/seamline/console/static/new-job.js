@@ -1,159 +1,135 @@
-// The first page: drop a model, fill in its shapes, submit.
+// The first page: drop a model, fill in its shapes, submit. Its draft is kept in the tab until the job exists.
 
-import { get, jobPath, post, upload } from "./api.js";
-import { bar, empty, field, fill, guarded, h, soft } from "./dom.js";
+import { create, get, jobPath, list, parseJson } from "./api.js";
+import { bound, empty, field, fill, guarded, h } from "./dom.js";
+import { draftOf, requestOf } from "./draft.js";
 import { jobsTable } from "./jobs.js";
-import { shapesForm } from "./shapes.js";
-import { count, size } from "./words.js";
+import { watch } from "./live.js";
+import { forbidden } from "./messages.js";
+import { forget, keep, recall } from "./session.js";
+import { shapesCard } from "./shapes.js";
+import { datasetField, modelField } from "./uploads.js";
+
+const PRECISIONS = ["fp32", "fp16", "bf16", "int8", "fp8", "int4", "auto"];
+const EXPORTS = ["lean", "epcontext", "triton"];
 
 /** With `earlierId`, the form starts from that job's model and options. */
-export async function newJobPage({ view, signal, maySubmit }, earlierId) {
-  const [backends, recent] = await Promise.all([get("v1/backends", signal), get("v1/jobs?limit=5", signal)]);
-  const rest = h("div", {}, recent.items.length > 0 && [h("h2", {}, "Recent jobs"), jobsTable(recent.items)]);
-  const zone = dropZone(signal, (model) => fill(rest, model && jobForm(model, backends, signal)));
-  fill(view,
+export async function newJobPage(page, earlierId) {
+  const [place, recent] = [h("div"), h("div", { class: "recent" })];
+  fill(page.view,
     h("h1", {}, "Compile a model"),
     h("p", { class: "soft" }, "TensorRT takes what it can. ONNX Runtime runs the rest, and the report says why."),
-    maySubmit ? zone.elements : empty("Your key may read jobs, but not submit them."),
-    rest);
-  if (earlierId && maySubmit) {
-    const earlier = await get(jobPath(earlierId), signal);
-    const model = await get(`v1/models/${earlier.model_id}`, signal);
-    zone.show(model);
-    fill(rest, jobForm(model, backends, signal, earlier));
-  }
+    place, recent);
+  const refusal = forbidden(page.caller, "submit", "submit jobs");
+  const begin = async () => fill(place, refusal ? empty(refusal) : await jobForm(page, earlierId, () => begin().catch(page.fail)));
+  await begin();
+  watch(page, recent, () => list("v1/jobs", 5, page.signal), ({ items }) => items.length > 0 && [h("h2", {}, "Recent jobs"), jobsTable(items)]);
 }
 
-function dropZone(signal, onModel) {
-  const words = h("span");
-  const problem = h("div");
-  const input = h("input", { type: "file", "aria-label": "Model file" });
-  const zone = h("label", { class: "drop" }, input, words);
-  const say = (title, detail, ...more) => fill(words, h("b", {}, title), soft(detail), more);
-  const invite = () => say("Drop an ONNX model here, or choose one", "With external data, send a zip or tar of both.");
-  const show = (model) => {
-    zone.classList.add("done");
-    const opsets = Object.entries(model.opsets).map((pair) => pair.join(" ")).join(", ");
-    say(model.name || model.id.slice(0, 12), `${count(model.nodes, "node")} · ${size(model.size)} · ${opsets}`);
-  };
+async function jobForm({ signal, caller }, earlierId, beginAgain) {
+  const name = `draft ${caller.project} ${earlierId ?? ""}`;
+  const draft = recall(name) ?? draftOf(earlierId ? await get(jobPath(earlierId), signal, parseJson) : {});
+  const backends = await get("v1/backends", signal);
+  const save = () => keep(name, draft);
+  const [shapes, problem, details] = [h("div"), h("div"), h("div", { class: "details", hidden: !draft.model_id })];
 
-  input.ondragenter = () => zone.classList.add("over");
-  input.ondragleave = input.ondrop = () => zone.classList.remove("over");
-  input.onchange = guarded(problem, async () => {
-    const [file] = input.files;
-    if (!file) return;
-    const progress = bar("Upload");
-    say(file.name, `Uploading ${size(file.size)}`, progress);
-    onModel(null);
-    input.disabled = true;
-    try {
-      const model = await upload("models", file, signal, (done) =>
-        done < 1 ? progress.show(done) : say(file.name, "Reading the model…"));
-      show(model);
-      onModel(model);
-    } catch (error) {
-      zone.classList.remove("done");
-      invite();
-      throw error;
-    } finally {
-      Object.assign(input, { disabled: false, value: "" });
-    }
+  let model;
+  const drawShapes = () => fill(shapes, shapesCard(model, draft));
+  const modelFile = modelField(draft.model_id, signal, (chosen) => {
+    model = chosen;
+    drawShapes();
+    if (!model) return;
+    [draft.model_id, details.hidden] = [model.id, false];
+    save();
   });
-  invite();
-  return { elements: [zone, problem], show };
-}
-
-function jobForm(model, backends, signal, earlier) {
-  const { dims = {}, precision: asked = "fp32", targets: built = [], exports: wanted = [], kind: _, ...others } = earlier?.options ?? {};
-  const chosen = others.backend ?? backends.find((each) => each.default)?.name;
-  if (typeof chosen === "string") delete others.backend;
-
-  const shapes = shapesForm(model.inputs, dims, model.dependent_dims);
-  const backend = h("select", {}, backends.map(({ name, workers }) =>
-    new Option(workers.length ? name : `${name} (no live worker)`, name, false, name === chosen)));
-  const precision = h("select", {}, ["fp32", "fp16", "bf16", "int8", "fp8", "int4", "auto"].map((name) => new Option(name, name, false, name === asked)));
-  const targets = h("input", { placeholder: "The backend's default", value: built.join(", ") });
-  const exported = h("select", {}, exportChoices(wanted.join(", ")));
-  const samples = h("input", { type: "file" });
-  const calibration = h("input", { type: "file" });
-  const labels = h("input", {
-    placeholder: "name=value, …",
-    value: Object.entries(earlier?.labels ?? {}).map((pair) => pair.join("=")).join(", "),
+  const dataset = (key, label, hint) => datasetField(label, hint, draft[key], signal, (chosen) => {
+    draft[key] = chosen?.id;
+    if (draft.model_id) save();
   });
-  const more = h("textarea", {
-    rows: 2,
-    spellcheck: false,
-    placeholder: '{"gates": {"min_flop_share": 0.95}, "exports": ["lean", "epcontext"]}',
-    value: Object.keys(others).length ? JSON.stringify(others) : "",
-  });
-  const buttons = [h("button", { class: "primary", value: "compile" }, "Compile"), h("button", { value: "plan" }, "Plan only")];
-  const problem = h("div");
+  const samples = dataset("dataset_id", "Samples", ".npz, Polygraphy's JSON or an archive");
+  const calibration = dataset("calibration_dataset_id", "Calibration set", "for int8 and fp8, if not the samples");
+  const files = [modelFile, samples, calibration];
+  await Promise.all(files.map((file) => file.ready));
 
   const submit = guarded(problem, async (kind) => {
-    const extra = parseOptions(more.value);
-    const request = {
-      backend: backend.value,
-      precision: precision.value,
-      targets: targets.value.split(/[\s,]+/).filter(Boolean),
-      exports: exported.value.split(", ").filter(Boolean),
-      labels: parseLabels(labels.value),
-      dataset_id: earlier?.dataset_id,
-      calibration_dataset_id: earlier?.calibration_dataset_id,
-      ...extra,
-      dims: { ...shapes.dims(), ...extra.dims },
-      kind,
-      model_id: model.id,
-    };
-    if (samples.files.length) request.dataset_id = (await upload("datasets", samples.files[0], signal)).id;
-    if (calibration.files.length) request.calibration_dataset_id = (await upload("datasets", calibration.files[0], signal)).id;
-    location.hash = `#/jobs/${(await post("v1/jobs", request)).id}`;
+    if (files.some((file) => file.input.disabled)) throw new Error("A file is still being uploaded. Submit when it is done.");
+    if (!model) throw new Error("Choose a model first.");
+    const job = await create("v1/jobs", requestOf(draft, kind)).catch((error) => {
+      draft.example = error.example ?? draft.example;
+      if (error.example) drawShapes();
+      throw error;
+    });
+    forget(name);
+    if (!signal.aborted) location.hash = `#/jobs/${job.id}`;
   });
+  const buttons = [h("button", { class: "primary", value: "compile" }, "Compile"), h("button", { value: "plan" }, "Plan only")];
   const onsubmit = async (event) => {
     event.preventDefault();
     for (const button of buttons) button.disabled = true;
     await submit(event.submitter.value);
     for (const button of buttons) button.disabled = false;
   };
+  const startOver = () => {
+    forget(name);
+    beginAgain();
+  };
 
-  return h("form", { onsubmit },
+  fill(details,
     h("h2", {}, "Shapes"),
-    shapes.elements,
+    shapes,
     h("h2", {}, "Options"),
     h("div", { class: "card pad fields" },
-      field("Backend", backend),
-      field("Precision", precision),
-      field("Targets, like sm89", targets),
-      field("Export, beside the bundle", exported),
-      field(earlier?.dataset_id ? "Samples, to replace the earlier job's" : "Samples: an .npz, Polygraphy's JSON, or an archive", samples),
-      field(earlier?.calibration_dataset_id ? "Calibration set, to replace the earlier job's" : "Calibration set for int8 and fp8, if not the same data", calibration),
-      field("Labels", labels),
-      field("More options, as JSON", more, "whole")),
+      optionFields(draft, backends),
+      h("div", { class: "whole fields two" }, samples.element, calibration.element),
+      labelsField(draft.labels, save),
+      field("More options, as JSON", bound(draft, "more", h("textarea", {
+        rows: 2, spellcheck: false, placeholder: '{"gates": {"min_flop_share": 0.95}, "exclude_ops": ["Sin"]}',
+      })), "whole")),
     problem,
-    h("div", { class: "actions" }, buttons));
+    h("div", { class: "actions" }, buttons, h("button", { type: "button", class: "link", onclick: startOver }, "Start over")));
+  return h("form", { onsubmit, oninput: () => draft.model_id && save() }, modelFile.element, details);
 }
 
-/** `chosen` may name several, from an earlier job. */
-function exportChoices(chosen) {
-  const names = new Set(["", "lean", "epcontext", "triton", chosen]);
-  return [...names].map((name) => new Option(name || "None", name, false, name === chosen));
+function optionFields(draft, backends) {
+  draft.backend ||= backends.find((each) => each.default)?.name;
+  const served = new Set(backends.filter(({ workers }) => workers.length).map(({ name }) => name));
+  const names = new Set([...backends.map(({ name }) => name), draft.backend]);
+  const backend = h("select", {}, [...names].map((name) => new Option(served.has(name) ? name : `${name} (no live worker)`, name)));
+  const exports = EXPORTS.map((name) => h("label", {},
+    h("input", {
+      type: "checkbox",
+      checked: draft.exports.includes(name),
+      oninput: (event) => (draft.exports = event.target.checked ? [...draft.exports, name] : draft.exports.filter((other) => other !== name)),
+    }), ` ${name}`));
+  return [
+    field("Backend", bound(draft, "backend", backend)),
+    field("Precision", bound(draft, "precision", h("select", {}, PRECISIONS.map((name) => new Option(name))))),
+    field("Targets, like sm89", bound(draft, "targets", h("input", { placeholder: "The backend's default" }))),
+    field("Priority, from -100 to 100", bound(draft, "priority", h("input", { type: "number", min: -100, max: 100, step: 1 }))),
+    h("div", { class: "field" }, h("span", {}, "Exports, beside the bundle"), h("div", { class: "row" }, exports)),
+  ];
 }
 
-function parseOptions(text) {
-  let options;
-  try {
-    options = JSON.parse(text.trim() || "{}");
-  } catch (error) {
-    throw new Error(`"More options" is not JSON: ${error.message}`);
-  }
-  if (options?.constructor !== Object) throw new Error('"More options" must be an object, like {"tf32": true}.');
-  return options;
-}
-
-function parseLabels(text) {
-  const entries = text.split(/,(?=[^,=]*=)/).filter((entry) => entry.trim());
-  return Object.fromEntries(entries.map((entry) => {
-    const [name, ...value] = entry.split("=");
-    if (!value.length) throw new Error(`The label "${entry.trim()}" has no value. Write it like commit=4f2a.`);
-    return [name.trim(), value.join("=").trim()];
-  }));
+/** A name and a value are two boxes, so no character in either has a meaning. */
+function labelsField(labels, save) {
+  const rows = h("div");
+  const add = (label) => {
+    const remove = () => {
+      labels.splice(labels.indexOf(label), 1);
+      row.remove();
+      save();
+    };
+    const row = h("div", { class: "row" },
+      ["name", "value"].map((part) => bound(label, part, h("input", { placeholder: part, "aria-label": `Label ${part}` }))),
+      h("button", { type: "button", class: "link", "aria-label": "Remove label", onclick: remove }, "Remove"));
+    rows.append(row);
+    return row;
+  };
+  const addEmpty = () => {
+    labels.push({ name: "", value: "" });
+    add(labels.at(-1)).firstChild.focus();
+  };
+  labels.forEach(add);
+  return h("div", { class: "field whole labels" },
+    h("span", {}, "Labels"), rows, h("div", {}, h("button", { type: "button", class: "link", onclick: addEmpty }, "Add a label")));
 }

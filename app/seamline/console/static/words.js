@@ -1,6 +1,7 @@
 // Figures, written as the reports write them.
 
 import { badge } from "./dom.js";
+import { current } from "./live.js";
 
 const TONES = { running: "busy", succeeded: "good", failed: "bad", cancelled: "warn" };
 
@@ -9,7 +10,8 @@ export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "
 export const shape = (dims) => (dims ? `[${dims.map((dim) => dim ?? "?").join(", ")}]` : "unknown");
 export const when = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
 export const modelName = (job) => job.model_name || job.model_id.slice(0, 12);
-export const stateBadge = (state) => badge(state, TONES[state]);
+export const milliseconds = (ms) => `${Number(ms.toPrecision(4))} ms`;
+export const stateBadge = (state) => (hasEnded(state) ? badge(state, TONES[state]) : current(badge(state, TONES[state])));
 export const labelBadges = (job) => Object.entries(job.labels).map((pair) => badge(pair.join("="), "label"));
 export const hasEnded = (state) => state !== "queued" && state !== "running";
 
