@@ -56,7 +56,7 @@ def test_a_plan_shows_live_progress_in_a_terminal_and_keeps_its_json_clean(tmp_p
         (("optimize", "net.onnx", "-o", "out", "--server", ""), "--server is empty"),
         (("plan", "net.onnx", "--options", "absent.toml"), "absent.toml cannot be read"),
         (("plan", "absent.onnx"), "absent.onnx"),
-        (("diff", "absent", "absent"), "neither a job's id nor a file"),
+        (("diff", "absent", "absent"), "no job's id, release or file"),
     ],
 )
 def test_wrong_usage_is_status_2_with_the_remedy(arguments, complaint, tmp_path, monkeypatch):

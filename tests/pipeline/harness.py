@@ -108,7 +108,16 @@ class Pipeline:
         self._folder = folder
 
     def __call__(
-        self, model, *, samples=None, calibration=None, config=None, cache=None, neighbours=False, **options
+        self,
+        model,
+        *,
+        samples=None,
+        calibration=None,
+        config=None,
+        cache=None,
+        neighbours=False,
+        baseline=None,
+        **options,
     ):
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         if isinstance(model, str):
@@ -128,6 +137,7 @@ class Pipeline:
             output=folder / "output",
             workspace=folder / "work",
             neighbours=neighbours,
+            baseline=baseline,
             config=config or PipelineConfig(),
         )
         return Result(run(task, self._builder, cache=cache), task.output, model)

@@ -178,3 +178,12 @@ def test_its_cancelled_job_stays_cancelled(client):
     (job,) = left(client, "cancelled")
     assert (job.state, job.started_at) == ("cancelled", None)
     assert [event.state for event in client.events(job.id)] == ["queued", "cancelled"]
+
+
+def test_its_job_can_be_released_and_promoted(client, tmp_path):
+    old = left(client, "succeeded")[0]
+    client.releases.promote(client.releases.create("net", old.id).reference, "production")
+    release = client.releases.download("net@production", tmp_path)
+    assert (release.version, release.artifacts) == (1, tuple(client.artifacts(old.id)))
+    assert client.releases.provenance("net@1").model.sha256 == sha256(MODEL)
+    assert (tmp_path / "bundle.zip").stat().st_size == release.figures.bundle_bytes

@@ -3,7 +3,7 @@ import pytest
 from seamline.report.gates import evaluate
 from seamline.schema.manifest import REMAINDER
 from seamline.schema.options import LEVELS, Gates
-from seamline.schema.report import KeptPrecise, PrecisionReport, Verification
+from seamline.schema.report import KeptPrecise, PrecisionReport, Summary, Verification
 from tests.report.reports import ENGINE, chain, measured
 
 PLAN = {"kind": "plan", "artifact_bytes": {}, "verification": Verification(outcome="impossible")}
@@ -155,3 +155,41 @@ def test_a_job_without_a_bundle_is_no_baseline_for_a_compile(baseline, complaint
     result = judge(chain(), baseline, no_regression_against="j1")
     assert (result.passed, result.actual) == (False, None)
     assert complaint in result.detail
+
+
+@pytest.mark.parametrize(
+    ("after", "limits"),
+    [
+        (chain(summary=Summary(nodes=4, engines=2, flop_share=0.9)), {"max_flop_share_loss": 0.07}),
+        (chain(summary=Summary(nodes=4, engines=3, flop_share=0.96)), {"max_extra_engines": 1}),
+        (chain(verification=Verification(outcome="passed", max_abs_error=3e-4)), {"max_error_factor": 4}),
+        (chain(artifact_bytes={"bundle.zip": 23_000}), {"max_size_factor": 12}),
+        (chain(), {"max_latency_factor": 1.2}),
+    ],
+)
+def test_each_threshold_of_a_regression_can_be_set(after, limits):
+    after = after.model_copy(update={"measurement": measured(4.5 if "max_latency_factor" in limits else 4)})
+    gate = {"baseline": chain(measurement=measured(4)), "no_regression_against": "j1"}
+    assert not judge(after, **gate).passed
+    assert judge(after, **gate, regression=limits).passed
+
+
+@pytest.mark.parametrize(
+    ("outcome", "limits", "passed"),
+    [("passed", {}, True), ("passed", {"max_error_factor": 10}, False), ("inconclusive", {}, False)],
+)
+def test_the_error_of_another_precision_is_left_to_its_verification(outcome, limits, passed):
+    before = chain(verification=Verification(outcome=outcome, max_abs_error=1e-6))
+    after = chain(
+        verification=Verification(outcome=outcome, max_abs_error=1e-3),
+        precision=PrecisionReport(asked="fp16"),
+    )
+    assert judge(after, before, no_regression_against="j1", regression=limits).passed == passed
+
+
+@pytest.mark.parametrize(("before", "after", "passed"), [("fp32", "fp16", True), ("fp16", "fp32", False)])
+def test_only_a_narrower_precision_may_take_more_room_by_default(before, after, passed):
+    baseline = chain(precision=PrecisionReport(asked=before))
+    report = chain(precision=PrecisionReport(asked=after), artifact_bytes={"bundle.zip": 170_000})
+    assert judge(report, baseline, no_regression_against="j1").passed == passed
+    assert not judge(report, baseline, no_regression_against="j1", regression={"max_size_factor": 2}).passed

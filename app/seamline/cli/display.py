@@ -171,6 +171,7 @@ def show_job(job: Job) -> None:
         "Model": job.model_name or job.model_id,
         "Created": f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S %Z}",
         "Labels": _labels(job),
+        "Baseline": job.baseline_release or job.baseline_id,
         "Waiting for": job.waiting_for,
         "Error": job.error and f"{job.error.code}: {job.error.detail}",
     }

@@ -108,7 +108,12 @@ class Flags:
         None
     )
     no_regression_against: Annotated[
-        str | None, _gate("--no-regression-against", "JOB", "A job's id; without a server, a report.json.")
+        str | None,
+        _gate(
+            "--no-regression-against",
+            "BASELINE",
+            "NAME@ALIAS or a job's id; without a server, a report.json.",
+        ),
     ] = None
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from seamline.schema.report import Report
 
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
-_SIDE = "A job's id, a report.json, or the folder that holds one."
+_SIDE = "A job's id, a release as NAME@ALIAS or NAME@VERSION, a report.json, or the folder that holds one."
 
 
 def register(app: typer.Typer) -> None:
@@ -118,10 +118,10 @@ def diff(
     def report_of(side: str) -> Report:
         if Path(side).exists():
             return read_report(Path(side))
-        if not side.startswith("job_"):
-            raise InputError(f"'{side}' is neither a job's id nor a file. {_SIDE}")
+        if not side.startswith("job_") and "@" not in side:
+            raise InputError(f"'{side}' is no job's id, release or file. {_SIDE}")
         with connect(server, retry_seconds) as (client, _):
-            return client.report(side)
+            return client.releases.report(side) if "@" in side else client.report(side)
 
     changes = compare(report_of(before), report_of(after))
     if as_json:

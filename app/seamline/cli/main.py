@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperGroup
 
 from seamline import errors
-from seamline.cli import bundles, cache, jobs, optimize, service, streams
+from seamline.cli import bundles, cache, jobs, optimize, releases, service, streams
 from seamline.cli.ranges import flags_for
 from seamline.distributions import explaining_missing_packages, installed
 from seamline.report.wording import printable
@@ -77,7 +77,7 @@ def create_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for commands in (optimize, jobs, bundles, cache, service):
+    for commands in (optimize, jobs, releases, bundles, cache, service):
         commands.register(app)
     return app
 

@@ -13,6 +13,7 @@ from typing import Any, Self
 from seamline.client import events, transfer
 from seamline.client.connection import Connection, Retries, segment
 from seamline.client.payload import dataset_payload, model_payload
+from seamline.client.releases import Releases
 from seamline.client.tokens import Credential, TokenSource
 from seamline.errors import InputError, JobCancelledError, ReportedError, SeamlineError, choices
 from seamline.fetch import fetch_model, is_address
@@ -50,6 +51,7 @@ class Client:
         server = server or os.environ.get("SEAMLINE_SERVER") or _DEFAULT_SERVER
         self._server = Connection(server, Credential(key), retry_seconds, on_retry)
         self._on_transfer = on_transfer or (lambda _: None)
+        self.releases = Releases(self._server, self._on_transfer)
         # An output folder may hold them.
         self._uploaded: dict[Path, None] = {}
 
@@ -132,12 +134,7 @@ class Client:
         query: dict[str, Any] = {"label": [f"{name}={value}" for name, value in (labels or {}).items()]}
         if state is not None:
             query["state"] = state
-        while True:
-            page = self._server.call(Page[Job], "GET", "/v1/jobs", params=query)
-            yield from page.items
-            if page.next_cursor is None:
-                return
-            query["cursor"] = page.next_cursor
+        return self._server.items(Page[Job], "/v1/jobs", **query)
 
     def events(self, job_id: str, *, after: int = 0) -> Iterator[Event]:
         """The job's log as it grows, each event once, until the job has ended."""
@@ -180,16 +177,10 @@ class Client:
 
     def download(self, job_id: str, folder: StrPath, names: Iterable[str] | None = None) -> list[Path]:
         """All artifacts, or the named ones, each checked against its SHA-256."""
-        listed = {artifact.name: artifact for artifact in self.artifacts(job_id)}
-        wanted = list(listed if names is None else names)
-        for name in wanted:
-            if name not in listed:
-                raise InputError(f"The job has no artifact '{name}'. {choices(name, listed)}")
-        _make_folder(Path(folder))
-        return [
-            transfer.download(self._server, _path(job_id), listed[name], Path(folder), self._on_transfer)
-            for name in wanted
-        ]
+        listed = self.artifacts(job_id)
+        return transfer.download_all(
+            self._server, _path(job_id), listed, names, Path(folder), self._on_transfer
+        )
 
     def link(self, job_id: str, name: str = "report.html", *, seconds: int | None = None) -> Link:
         """A short-lived address of an artifact that needs no key."""
@@ -270,10 +261,3 @@ def _request(
     rest = {**ids, "labels": labels, "priority": priority, "webhook": webhook}
     given = {name: value for name, value in rest.items() if value}
     return JobRequest.parse(parsed.model_dump(exclude_unset=True) | given | {"model_id": model_id})
-
-
-def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"The folder {folder} cannot be made: {error.strerror}. Choose another.") from None

@@ -22,6 +22,7 @@ from seamline.errors import (
     UnreachableError,
     error_from,
 )
+from seamline.schema.job import Page
 
 T = TypeVar("T")
 
@@ -84,6 +85,22 @@ class Connection:
         while True:
             with retries:
                 return self.call_once(kind, method, path, **arguments)
+
+    def send(self, method: str, path: str, **arguments: Any) -> None:
+        """`call`, for an answer without a body."""
+        retries = Retries(self)
+        while True:
+            with retries, self.stream(method, path, **arguments):
+                return
+
+    def items(self, kind: type[Page[T]], path: str, **query: Any) -> Iterator[T]:
+        """Those of every page. Pages are fetched as they are needed."""
+        while True:
+            page = self.call(kind, "GET", path, params=query)
+            yield from page.items
+            if page.next_cursor is None:
+                return
+            query["cursor"] = page.next_cursor
 
     def call_once(self, kind: type[T], method: str, path: str, **arguments: Any) -> T:
         with self.stream(method, path, **arguments) as response:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Literal, TypeVar
@@ -21,6 +21,7 @@ from seamline.errors import (
     InputError,
     NotFoundError,
     SeamlineError,
+    choices,
     is_disk_full,
 )
 from seamline.export.archive import sha256_of
@@ -98,19 +99,40 @@ def _shared() -> Iterator[None]:
         raise PassingFaultError(error.detail) from None
 
 
+def download_all(
+    connection: Connection,
+    owner_path: str,
+    artifacts: Sequence[Artifact],
+    names: Iterable[str] | None,
+    folder: Path,
+    tell: OnTransfer,
+) -> list[Path]:
+    """Those of a job or a release: all, or the named ones."""
+    listed = {artifact.name: artifact for artifact in artifacts}
+    wanted = list(listed if names is None else names)
+    for name in wanted:
+        if name not in listed:
+            raise InputError(f"There is no artifact '{name}'. {choices(name, listed)}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"The folder {folder} cannot be made: {error.strerror}. Choose another.") from None
+    return [download(connection, owner_path, listed[name], folder, tell) for name in wanted]
+
+
 def download(
-    connection: Connection, job_path: str, artifact: Artifact, folder: Path, tell: OnTransfer
+    connection: Connection, owner_path: str, artifact: Artifact, folder: Path, tell: OnTransfer
 ) -> Path:
     """The file appears under its name only when it is whole and its hash is right."""
     if not re.fullmatch(r"[^./\\:\x00-\x1f][^/\\:\x00-\x1f]*", artifact.name):
         raise SeamlineError(f"The server names an artifact {artifact.name!r}, which is no plain file name.")
     target = folder / artifact.name
-    try:
+    with writing(target):
         if target.is_file() and _matches(target, artifact):
             tell(Transfer("download", artifact.name, artifact.size, artifact.size, skipped=True))
             return target
         with atomic_write(target) as file:
-            _fetch(connection, f"{job_path}/artifacts/{segment(artifact.name)}", artifact, file, tell)
+            _fetch(connection, f"{owner_path}/artifacts/{segment(artifact.name)}", artifact, file, tell)
             file.flush()
             if not _matches(Path(file.name), artifact):
                 raise SeamlineError(
@@ -118,6 +140,12 @@ def download(
                     "Download it again; if that fails too, a proxy or the blob store damages it."
                 )
         return target
+
+
+@contextlib.contextmanager
+def writing(target: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         kind = DiskFullError if is_disk_full(error) else InputError
         raise kind(f"{target} cannot be written: {error.strerror}.") from None

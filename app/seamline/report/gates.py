@@ -14,7 +14,7 @@ from seamline.errors import GateError
 from seamline.report import wording
 from seamline.report.causes import causes
 from seamline.report.diff import figures
-from seamline.report.regression import regressions, scope, why_outputs_are_unknown
+from seamline.report.regression import bits, regressions, scope, why_outputs_are_unknown
 from seamline.schema.diff import Figures
 from seamline.schema.options import LEVELS, Gates, Level, Regression
 from seamline.schema.report import Failure, GateResult, Report
@@ -71,8 +71,8 @@ def _precision_share(least: float, evidence: _Evidence) -> Finding:
         return _unknown("a plan converts nothing")
     precision = evidence.report.precision
     # Where FP32 is asked for, the gate holds the formats that the upload brought.
-    widest = min(_bits(precision.asked), 16)
-    share = math.fsum(part for name, part in precision.flop_shares.items() if _bits(name) <= widest)
+    widest = min(bits(precision.asked), 16)
+    share = math.fsum(part for name, part in precision.flop_shares.items() if bits(name) <= widest)
     formats = "a format below FP32" if precision.asked == "fp32" else f"{precision.asked.upper()} or narrower"
     detail = (
         f"{wording.percent(share)} of the work is in {formats}; the least allowed is {least * 100:.10g}%."
@@ -82,10 +82,6 @@ def _precision_share(least: float, evidence: _Evidence) -> Finding:
         reason, nodes = Counter(kept.reason for kept in precision.kept_fp32).most_common(1)[0]
         detail += f" The commonest reason for FP32, at {wording.count(nodes, 'node')}: {reason}"
     return passed, share, detail
-
-
-def _bits(number_format: str) -> int:
-    return int("".join(filter(str.isdigit, number_format)))
 
 
 def _engines(most: int, evidence: _Evidence) -> Finding:

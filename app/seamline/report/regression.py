@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from seamline.report import wording
@@ -15,6 +16,7 @@ from seamline.schema.report import Report
 _SHARE_SLACK = 0.001
 # A smaller bundle is mostly its manifest, which grows with each new option.
 _SIZE_FLOOR = 16 * 1024
+_SIZE_FACTOR = 1.1
 _ERROR_FACTOR = 2.0
 _ERROR_FLOOR = 1e-5
 
@@ -39,7 +41,9 @@ def regressions(baseline: Report, report: Report, limits: Regression) -> Iterato
         yield f"verification went from passed to {after.verification}"
     if _error_grew(baseline, report, limits.max_error_factor):
         yield f"the largest error rose from {before.max_abs_error:.3g} to {after.max_abs_error:.3g}"
-    if _grew(before.bundle_bytes, after.bundle_bytes, limits.max_size_factor, _SIZE_FLOOR):
+    # A narrower precision takes other kernels, whose code outweighs the weights of a small model.
+    size_factor = limits.max_size_factor or (math.inf if _is_lowered(baseline, report) else _SIZE_FACTOR)
+    if _grew(before.bundle_bytes, after.bundle_bytes, size_factor, _SIZE_FLOOR):
         yield f"the bundle grew from {before.bundle_bytes:,} to {after.bundle_bytes:,} bytes"
     if before.device == after.device and _grew(
         before.latency_ms, after.latency_ms, limits.max_latency_factor
@@ -102,8 +106,8 @@ def _error_grew(baseline: Report, report: Report, factor: float | None) -> bool:
     errors = baseline.verification.max_abs_error, report.verification.max_abs_error
     if factor is not None:
         return _grew(*errors, factor, _ERROR_FLOOR)
-    # Another precision rounds otherwise, and verification has held it to that precision's tolerance.
-    if _arithmetic(baseline) != _arithmetic(report) and report.verification.outcome == "passed":
+    # A narrower precision rounds more, and verification has held it to that precision's tolerance.
+    if _is_lowered(baseline, report) and report.verification.outcome == "passed":
         return False
     # Other weights or samples give outputs of another size, and the error goes with that.
     relative = _relative_error(baseline), _relative_error(report)
@@ -112,9 +116,14 @@ def _error_grew(baseline: Report, report: Report, factor: float | None) -> bool:
     )
 
 
-def _arithmetic(report: Report) -> tuple[object, ...]:
-    precision = report.precision
-    return precision.asked, precision.tf32, bool(report.options.get("allow_narrowing"))
+def _is_lowered(baseline: Report, report: Report) -> bool:
+    """Whether the job asks for other arithmetic than its baseline, and for none that is wider."""
+    old, new = ((r.precision.asked, r.precision.tf32, bool(r.options.get("allow_narrowing"))) for r in (baseline, report))
+    return old != new and bits(report.precision.asked) <= bits(baseline.precision.asked)
+
+
+def bits(number_format: str) -> int:
+    return int("".join(filter(str.isdigit, number_format)))
 
 
 def _relative_error(report: Report) -> float | None:
