@@ -153,6 +153,12 @@ def test_gates_are_evaluated_against_what_the_baseline_says_now(model, out, tmp_
     assert (is_reused(report), [gate.passed for gate in report.gates]) == (True, [True])
 
 
+def test_a_reused_result_has_its_own_labels(model, out):
+    reports = [seamline.optimize(model, out, PLAN, labels={"commit": commit}) for commit in ("a1", "b`2")]
+    assert [(is_reused(each), each.labels["commit"]) for each in reports] == [(False, "a1"), (True, "b`2")]
+    assert "`` commit=b`2 ``" in (out / "summary.md").read_text()
+
+
 def test_a_result_is_not_kept_when_the_model_changed_during_the_job(model, out):
     original = model.read_bytes()
 

@@ -181,7 +181,7 @@ def test_its_cancelled_job_stays_cancelled(client):
 
 
 def test_its_job_can_be_released_and_promoted(client, tmp_path):
-    old = left(client, "succeeded")[0]
+    (old,) = left(client, "succeeded")
     client.releases.promote(client.releases.create("net", old.id).reference, "production")
     release = client.releases.download("net@production", tmp_path)
     assert (release.version, release.artifacts) == (1, tuple(client.artifacts(old.id)))

@@ -21,6 +21,7 @@ from seamline.errors import (
 from seamline.report.files import write_reports
 from seamline.report.folder import output_folder
 from seamline.report.reading import read_report
+from seamline.schema.report import Failure
 from tests.client.models import OPTIONS, save_gapped, save_with_external_data
 from tests.report.reports import chain
 from tests.service import running_service
@@ -171,3 +172,17 @@ def test_nothing_passes_while_a_job_runs_or_once_it_is_interrupted(out):
         raise KeyboardInterrupt
     assert left(out) == VERDICTS
     assert failure(out).startswith("interrupted")
+
+
+@pytest.mark.parametrize("name", ["", "report.json"])
+def test_a_baselines_model_stays_with_its_report_so_that_a_failed_job_fails_again(tmp_path, name):
+    def run(failure, *files):
+        with output_folder(tmp_path, baseline=tmp_path / name) as staging:
+            (staging / "report.json").write_text(chain(failure=failure).model_dump_json())
+            for file in files:
+                (staging / file).write_text("failed" if failure else "passed")
+        return {path.name: path.read_text() for path in tmp_path.glob("partitioned.*")}
+
+    good = run(None, "partitioned.onnx", "partitioned.onnx.data")
+    assert run(Failure(code="gate_failed", detail=""), "partitioned.onnx") == good
+    assert run(None, "partitioned.onnx") == {"partitioned.onnx": "passed"}

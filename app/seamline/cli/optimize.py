@@ -82,10 +82,17 @@ def run_job(
                     options,
                     samples=samples,
                     calibration=calibration,
+                    labels=job_labels,
                     on_progress=line.progress,
                 )
             return library.optimize(
-                model, output, options, samples=samples, calibration=calibration, on_progress=line.progress
+                model,
+                output,
+                options,
+                samples=samples,
+                calibration=calibration,
+                labels=job_labels,
+                on_progress=line.progress,
             )
 
     def on_server() -> Report:

@@ -15,7 +15,7 @@ from seamline.client.connection import Connection, Retries, segment
 from seamline.client.payload import dataset_payload, model_payload
 from seamline.client.releases import Releases
 from seamline.client.tokens import Credential, TokenSource
-from seamline.errors import InputError, JobCancelledError, ReportedError, SeamlineError, choices
+from seamline.errors import JobCancelledError, ReportedError, SeamlineError
 from seamline.fetch import fetch_model, is_address
 from seamline.report.folder import baseline_of, output_folder
 from seamline.schema.api import Link

@@ -25,6 +25,7 @@ from seamline.report.folder import baseline_of, output_folder
 from seamline.report.reading import model_beside, read_report
 from seamline.report.wording import size
 from seamline.schema.config import PipelineConfig
+from seamline.schema.job import parse_labels
 from seamline.schema.options import Kind, Options
 from seamline.schema.progress import Progress
 from seamline.schema.report import Report
@@ -43,6 +44,7 @@ def optimize(
     *,
     samples: StrPath | None = None,
     calibration: StrPath | None = None,
+    labels: Mapping[str, str] | None = None,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Report:
     """Compile `model`, write the artifacts into the folder `output`, and return the report.
@@ -52,7 +54,7 @@ def optimize(
     A failed verification or gate raises `VerificationError` or `GateError` once the reports are written;
     the error's `report` is the report. Nothing that is passed in is changed.
     """
-    return _run(model, output, options, None, samples, calibration, on_progress)
+    return _run(model, output, options, None, samples, calibration, labels, on_progress)
 
 
 def plan(
@@ -62,10 +64,11 @@ def plan(
     *,
     samples: StrPath | None = None,
     calibration: StrPath | None = None,
+    labels: Mapping[str, str] | None = None,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Report:
     """Like `optimize`, but nothing is built or run, and only reports are written."""
-    return _run(model, output, options, "plan", samples, calibration, on_progress)
+    return _run(model, output, options, "plan", samples, calibration, labels, on_progress)
 
 
 def _options(given: Options | Mapping[str, Any] | None, kind: Kind | None) -> Options:
@@ -80,12 +83,15 @@ def _run(
     kind: Kind | None,
     samples: StrPath | None,
     calibration: StrPath | None,
+    labels: Mapping[str, str] | None,
     on_progress: Callable[[Progress], None] | None,
 ) -> Report:
     with output_folder(output, (model, samples, calibration), baseline_of(options)) as staging:
         settings = LocalSettings.read()
+        checked = parse_labels(labels or {})
         config = settings.pipeline_config()
         task = _task(model, _options(options, kind), samples, calibration, staging, config, on_progress)
+        task = task.model_copy(update={"labels": checked})
         report = _result(task, settings, on_progress)
     if report.failure is not None:
         error = report.failure.to_error()

@@ -69,7 +69,7 @@ class JobCache:
             return None
         report = reused_report(report, "an earlier run", task.model_name, time.monotonic() - self._began)
         # The baseline's path and model are in the key, but not what its report says now.
-        report = task.gated(report)
+        report = task.gated(report.model_copy(update={"labels": task.labels}))
         write_reports(report, task.output)
         return report
 

@@ -56,8 +56,9 @@ def render_markdown_failure(model_name: str, failure: Failure) -> str:
 
 def _origin(report: Report) -> str:
     """As code, which a forge neither links nor changes, so that it can be copied."""
-    labels = [_code(f"{name}={value}") for name, value in report.labels.items()]
-    return " · ".join([f"Job {_code(report.job_id)}", *labels]) if report.job_id else ""
+    job = [f"Job {_code(report.job_id)}"] if report.job_id else []
+    labels = ", ".join(_code(f"{name}={value}") for name, value in report.labels.items())
+    return " · ".join([*job, *([f"Labels {labels}"] if labels else [])])
 
 
 def _code(text: str) -> str:

@@ -118,7 +118,10 @@ def _error_grew(baseline: Report, report: Report, factor: float | None) -> bool:
 
 def _is_lowered(baseline: Report, report: Report) -> bool:
     """Whether the job asks for other arithmetic than its baseline, and for none that is wider."""
-    old, new = ((r.precision.asked, r.precision.tf32, bool(r.options.get("allow_narrowing"))) for r in (baseline, report))
+    old, new = (
+        (r.precision.asked, r.precision.tf32, bool(r.options.get("allow_narrowing")))
+        for r in (baseline, report)
+    )
     return old != new and bits(report.precision.asked) <= bits(baseline.precision.asked)
 
 

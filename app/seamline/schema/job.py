@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BeforeValidator, Field, JsonValue, StringConstraints
+from pydantic import BeforeValidator, Field, JsonValue, StringConstraints, ValidationError
 
-from seamline.schema.base import Frozen, Strict, in_words
+from seamline.errors import InvalidOptionsError
+from seamline.schema.base import Frozen, Strict, explain, in_words
 from seamline.schema.description import DatasetDescription, ModelDescription
 from seamline.schema.device import Device
 from seamline.schema.options import Kind, Options
@@ -25,6 +27,19 @@ LabelName = Annotated[
     in_words("a name has up to 63 letters, digits and _ . / -, and begins with a letter or a digit"),
 ]
 LabelValue = Annotated[str, StringConstraints(max_length=500), Field(coerce_numbers_to_str=True)]
+Labels = Annotated[dict[LabelName, LabelValue], Field(max_length=32, fail_fast=True)]
+
+
+class _Labelled(Strict):
+    labels: Labels
+
+
+def parse_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    """For a job without a server, by the rules of one with."""
+    try:
+        return _Labelled.model_validate({"labels": labels}).labels
+    except ValidationError as error:
+        raise InvalidOptionsError(explain(error)) from None
 
 
 class Page(Frozen, Generic[T]):
@@ -69,9 +84,7 @@ class JobRequest(Options):
     dataset_id: str | None = Field(None, max_length=200)
     calibration_dataset_id: str | None = Field(None, max_length=200, description="To calibrate on.")
     priority: int = Field(0, ge=-100, le=100, description="Within a project, higher starts first.")
-    labels: dict[LabelName, LabelValue] = Field(
-        {}, max_length=32, fail_fast=True, description="To filter jobs by."
-    )
+    labels: Labels = Field({}, description="To filter jobs by.")
     webhook: Annotated[
         Webhook | None, BeforeValidator(_spell_out_webhook, json_schema_input_type=Webhook | str | None)
     ] = None

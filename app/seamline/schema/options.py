@@ -81,7 +81,9 @@ class Regression(Strict):
     max_error_factor: float | None = Field(
         None, gt=0, description="For the largest error. Default: 2, and no limit in a narrower precision."
     )
-    max_size_factor: float | None = Field(None, gt=0, description="For the largest bundle. Default: 1.1, and no limit in a narrower precision.")
+    max_size_factor: float | None = Field(
+        None, gt=0, description="For the largest bundle. Default: 1.1, and no limit in a narrower precision."
+    )
     max_latency_factor: float = Field(1.1, gt=0, description="For the end-to-end p50.")
     compare_outputs: bool = Field(True, description="False: the outputs may be anything.")
     accuracy: Accuracy | None = Field(
