@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 LOWEST := .cache/lowest
+# A file's tests share servers. Sorted by their number of tests, the slowest files would come last.
+PYTEST := $(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup demo test test-lowest lint lock
 
@@ -11,6 +13,7 @@ $(READY): pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --requirement requirements.lock
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	$(BIN)/python -m compileall -q app
 	touch $@
 
 demo: $(READY)
@@ -18,7 +21,7 @@ demo: $(READY)
 
 # More processes than CI has cores, since many tests wait for a server.
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses 4 --dist loadfile
+	$(PYTEST) --numprocesses 4
 
 # Needs uv. The tests on the oldest release of each dependency that pyproject.toml allows.
 test-lowest:
