@@ -1,3 +1,4 @@
+import contextlib
 import uuid
 
 import pytest
@@ -37,6 +38,21 @@ def warm_builder():
 
     with LocalBuilder(PipelineConfig()) as builder:
         yield builder
+
+
+@pytest.fixture(scope="session")
+def warm_runner():
+    from seamline.pipeline.entry.process import Runner
+    from seamline.schema.config import PipelineConfig
+
+    with Runner(PipelineConfig()) as runner:
+        yield runner
+
+
+@pytest.fixture
+def one_job_process(warm_runner, monkeypatch):
+    """`seamline.optimize` and `seamline.plan` give each job to the same child, rather than start one."""
+    monkeypatch.setattr("seamline.local.library.Runner", lambda _: contextlib.nullcontext(warm_runner))
 
 
 @pytest.fixture

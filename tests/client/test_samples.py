@@ -14,6 +14,8 @@ from tests.pipeline.harness import write_samples
 from tests.pipeline.precision.test_quantise import perceptron, rows
 from tests.service import running_service
 
+pytestmark = pytest.mark.usefixtures("one_job_process")
+
 # No range is given for `rows`, so a job works only if its samples reach the model's inputs.
 OPTIONS = {"backend": "op-list", "backend_options": {"ops": ["Relu"]}, "min_partition_size": 1}
 FILES = LAYOUTS["unnamed_tensors"]

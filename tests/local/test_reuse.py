@@ -14,7 +14,10 @@ import pytest
 import seamline
 from seamline.backends import registry
 from seamline.errors import GateError, InvalidModelError
+from seamline.pipeline.entry.process import Runner
 from tests.pipeline.harness import noise, parse
+
+pytestmark = pytest.mark.usefixtures("one_job_process")
 
 MODEL = "m (float[2,64] x) => (float[2,64] y) { [a] a = MatMul(x, w) [b] b = Tanh(a) [c] y = Sin(b) }"
 OPTIONS = {"min_partition_size": 1}
@@ -39,7 +42,9 @@ def out(tmp_path):
 
 
 @pytest.fixture
-def plugin(tmp_path, monkeypatch):
+def plugin(tmp_path, monkeypatch, one_job_process):
+    # Only a new child has this folder on its path, and sees an edit.
+    monkeypatch.setattr("seamline.local.library.Runner", Runner)
     folder = shutil.copytree(Path(__file__).parents[1] / "pipeline" / "plugin", tmp_path / "plugin")
     monkeypatch.syspath_prepend(folder)
     monkeypatch.delitem(sys.modules, "faulty_backend", raising=False)

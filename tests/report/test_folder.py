@@ -26,6 +26,8 @@ from tests.client.models import OPTIONS, save_gapped, save_with_external_data
 from tests.report.reports import chain
 from tests.service import running_service
 
+pytestmark = pytest.mark.usefixtures("one_job_process")
+
 RELEASED = Path(__file__).parents[1] / "released"
 VERDICTS = {"junit.xml", "summary.md"}
 REPORTS = VERDICTS | {"report.json", "report.html"}
