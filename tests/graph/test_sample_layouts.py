@@ -4,6 +4,7 @@ import gzip
 import json
 import lzma
 import os
+import re
 import tarfile
 
 import ml_dtypes
@@ -123,9 +124,12 @@ def test_the_model_tells_a_folder_from_a_slash_in_a_name(files, names, samples, 
     assert [(s.name, list(s.arrays)) for s in read.samples] == [(sample, names) for sample in samples]
 
 
-def test_the_keys_of_numpys_own_npz_are_never_folders(tmp_path):
-    np.savez(tmp_path / "a.npz", **{"a/x": X, "b/x": X})
-    (sample,) = describe_samples(tmp_path / "a.npz", CONFIG).samples
+@pytest.mark.parametrize("version", [20, 45], ids=["Python 3.11.2", "Python 3.11.7"])
+def test_the_keys_of_numpys_own_npz_are_never_folders(tmp_path, version):
+    np.savez(path := tmp_path / "a.npz", **{"a/x": X, "b/x": X})
+    before_the_version = rb"(?s)(PK\x03\x04|PK\x01\x02..)."
+    path.write_bytes(re.sub(before_the_version, lambda found: found[1] + bytes([version]), path.read_bytes()))
+    (sample,) = describe_samples(path, CONFIG).samples
     assert [array.name for array in sample.arrays] == ["a/x", "b/x"]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 import tokenize
 import warnings
 import zipfile
@@ -17,6 +18,8 @@ from seamline.errors import InvalidDatasetError
 
 _CHUNK = 1 << 20
 _MAX_ELEMENTS = 2**56
+_LOCAL_HEADER = struct.Struct("<26xHH")
+_ZIP64_FIELD = b"\x01\x00"
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,19 @@ def is_npz(archive: zipfile.ZipFile) -> bool:
     infos = [info for info in archive.infolist() if not is_system_file(info.filename)]
     if not infos or not all(info.filename.endswith(".npy") for info in infos):
         return False
-    by_numpy = all(info.extract_version == zipfile.ZIP64_VERSION for info in infos)
+    by_numpy = all(_is_zip64(archive, info) for info in infos)
     return by_numpy or any(relative_name(info.filename) is None for info in infos)
+
+
+def _is_zip64(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bool:
+    """Older Pythons, such as 3.11.2, show it only by a field in the header before the member's data."""
+    if info.extract_version == zipfile.ZIP64_VERSION:
+        return True
+    if archive.fp is None or not 0 <= info.header_offset < archive.start_dir:
+        return False
+    archive.fp.seek(info.header_offset)
+    name_bytes, extra_bytes = _LOCAL_HEADER.unpack(archive.fp.read(_LOCAL_HEADER.size))
+    return bool(archive.fp.read(name_bytes + extra_bytes).startswith(_ZIP64_FIELD, name_bytes))
 
 
 def read_each(archive: zipfile.ZipFile, sample: str, visit: Callable[[str, StoredArray], None]) -> None:
