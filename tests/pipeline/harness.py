@@ -106,6 +106,8 @@ class Pipeline:
     def __init__(self, builder, folder):
         self._builder = builder
         self._folder = folder
+        # Other machines' GPUs: a `Gpus` that also has `devices`.
+        self.gpus = None
 
     def __call__(
         self,
@@ -138,9 +140,10 @@ class Pipeline:
             workspace=folder / "work",
             neighbours=neighbours,
             baseline=baseline,
+            gpus=self.gpus and self.gpus.devices,
             config=config or PipelineConfig(),
         )
-        return Result(run(task, self._builder, cache=cache), task.output, model)
+        return Result(run(task, self._builder, cache=cache, gpus=self.gpus), task.output, model)
 
 
 def write_samples(path, samples):

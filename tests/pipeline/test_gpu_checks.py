@@ -7,14 +7,13 @@ import pytest
 from seamline.errors import ExecutionError
 from seamline.nvidia.device import find_device
 from seamline.nvidia.library import load_library
-from seamline.pipeline.build.engines import EngineBuilder
 from seamline.pipeline.build.timing_cache import TimingBuilder
-from seamline.pipeline.execution import calls, local
-from seamline.runtime.program import Program, has_engine
+from seamline.pipeline.execution import local
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.config import PipelineConfig
-from seamline.schema.execution import GpuResult
+from seamline.schema.execution import GpuRequest
 from tests.backends.tensorrt.test_formats import quantised
+from tests.pipeline.gpus import Machine
 from tests.pipeline.harness import noise, parse
 from tests.pipeline.precision.test_quantise import perceptron, rows
 from tests.runtime import rigs
@@ -26,50 +25,11 @@ CHAIN = """g(float[n, 8] x) => (float[n, 8] y) {
 KEEP = {"dims": {"n": [1, 2, 4]}, "min_partition_size": 1}
 
 
-class Machine:
-    """Stands for the GPU's process, in this one."""
-
-    def __init__(self, gpu, folder):
-        self._gpu, self._folder = gpu, folder
-        self.built_from = {}
-        # Changes the graph that an engine computes.
-        self.fault = lambda graph: None
-        self.speedup = lambda program: 3.0
-        self.latency = lambda: 1.0
-
-    def call(self, function, work, folder, config, **limits):
-        program = Program.model_validate(work["program"])
-        for number, part in enumerate(filter(has_engine, program.partitions)):
-            model = onnx.load(self.built_from[part.engine])
-            model.graph.name = "whole" if len(program.partitions) > 1 else "alone"
-            self.fault(model.graph)
-            onnx.save(model, self._folder / f"{number}.onnx")
-            self._gpu.engines.register(folder / part.engine, self._folder / f"{number}.onnx", part)
-        result = function(work, folder, config)
-        if (timed := result.measurement) is None:
-            return result
-        latency = timed.latency.model_copy(update={"p50_ms": self.latency()})
-        update = {"speedup": self.speedup(program), "latency": latency}
-        return GpuResult(measurement=timed.model_copy(update=update))
-
-    def close(self):
-        pass
-
-
 @pytest.fixture
 def machine(pipeline, monkeypatch, tmp_path):
-    machine = Machine(rigs.simulated(monkeypatch).gpu, tmp_path)
+    machine = Machine(monkeypatch, tmp_path)
     monkeypatch.setattr(local, "Child", lambda *_: machine)
-    monkeypatch.setattr(calls, "_TIMING_SECONDS", 0)
     monkeypatch.setattr("seamline.pipeline.job.find_device", lambda: DEVICE)
-    original = EngineBuilder._request
-
-    def request(*arguments):
-        made = original(*arguments)
-        machine.built_from[made.engine.name] = made.onnx
-        return made
-
-    monkeypatch.setattr(EngineBuilder, "_request", request)
     return machine
 
 
@@ -184,7 +144,7 @@ def test_engines_for_other_gpus_do_not_count_as_executed(pipeline, machine):
     verification = pipeline(chain(), targets=["sm86", "sm89"], **KEEP).report.verification
     assert not verification.engines_executed
     assert verification.detail.endswith(
-        "match too. These engines were built but not executed: those for sm86."
+        "the GPU for sm89, the engines match too. These engines were built but not executed: those for sm86."
     )
 
 
@@ -298,9 +258,8 @@ def test_a_real_gpu_executes_and_times_a_cut_model(pipeline, precision):
 
 @pytest.mark.skipif(find_device() is not None, reason="needs a machine without a GPU")
 def test_the_gpus_process_reports_that_it_finds_no_gpu(tmp_path):
-    gpu = calls.GpuCalls(local.LocalGpu(PipelineConfig(), tmp_path), None, tmp_path)
-    with pytest.raises(ExecutionError, match="only on a GPU"):
-        gpu.execute(Program(inputs=(), outputs=(), partitions=(), files={}), [{}])
+    request = GpuRequest(target=None, inputs={}, outputs={}, work={"items": []})
+    assert "only on a GPU" in local.LocalGpu(PipelineConfig(), tmp_path).call(request).error
 
 
 def test_timings_pass_between_like_builds_only(tmp_path):

@@ -193,3 +193,19 @@ def test_only_a_narrower_precision_may_take_more_room_by_default(before, after, 
     report = chain(precision=PrecisionReport(asked=after), artifact_bytes={"bundle.zip": 170_000})
     assert judge(report, baseline, no_regression_against="j1").passed == passed
     assert not judge(report, baseline, no_regression_against="j1", regression={"max_size_factor": 2}).passed
+
+
+@pytest.mark.parametrize(
+    ("latencies", "why"),
+    [
+        ({"A": 3.9, "B": 4}, "Nothing is worse"),
+        ({"A": 4, "B": 3}, "Nothing is worse"),
+        ({"A": 3, "B": 4.5}, "p50 rose from 3.9 to 4.5 ms on B"),
+        ({"A": 4}, "was timed on B, and this job on A"),
+    ],
+)
+def test_a_baseline_is_compared_on_each_of_its_gpus(latencies, why):
+    def timed(latencies):
+        return chain(measurements=tuple(measured(ms, device) for device, ms in latencies.items()))
+
+    assert why in judge(timed(latencies), timed({"A": 3.85, "B": 3.9}), no_regression_against="j1").detail

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from seamline.comparison.comparator import Comparator, TensorDifference
@@ -38,7 +38,7 @@ class GpuComparator(Comparator):
         cases: Sequence[str],
         results: Sequence[Tensors | None],
         expected: Sequence[Tensors],
-        variants: Callable[[int], Iterator[Tensors]],
+        variants: Callable[[int], Iterable[Tensors]],
         *,
         random: Collection[str],
         partitions_agree: bool = False,

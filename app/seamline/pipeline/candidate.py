@@ -64,10 +64,11 @@ class Candidate:
     verified: Mapping[str, PartitionVerification] = field(default_factory=dict)
     """By partition. Empty where nothing was checked."""
     engine_comparisons: Mapping[str, Sequence[Comparison]] = field(default_factory=dict)
-    """By partition: what executing its engine showed."""
-    measurements: Mapping[str, Measurement] = field(default_factory=dict)
-    """By partition."""
-    measurement: Measurement | None = None
+    """By partition: what executing its engines showed, on all targets."""
+    engine_measurements: Mapping[str, Sequence[Measurement]] = field(default_factory=dict)
+    """By partition, one for each target that was timed."""
+    measurements: Sequence[Measurement] = ()
+    """End to end."""
     repairs: Sequence[Repair] = ()
     reproducers: Mapping[str, ir.Model] = field(default_factory=dict)
     """By file name."""

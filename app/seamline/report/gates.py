@@ -14,13 +14,13 @@ from seamline.errors import GateError
 from seamline.report import wording
 from seamline.report.causes import causes
 from seamline.report.diff import figures
-from seamline.report.regression import bits, regressions, scope, why_outputs_are_unknown
+from seamline.report.regression import bits, latencies, regressions, scope, why_outputs_are_unknown
 from seamline.schema.diff import Figures
 from seamline.schema.options import LEVELS, Gates, Level, Regression
 from seamline.schema.report import Failure, GateResult, Report
 
 _REGRESSIONS_SHOWN = 12
-_NOT_MEASURED = "no latency was measured. That needs a compile on a worker with a GPU"
+_GPUS = "a compile with a GPU for each target"
 
 # Whether it passed, the actual value, and why.
 Finding = tuple[bool, JsonValue, str]
@@ -151,7 +151,7 @@ def _level(least: Level, evidence: _Evidence) -> Finding:
     if not evidence.figures.engines:
         cause = "There is no engine."
     elif least == "engine":
-        cause = "That needs a compile for one target, on a worker with its GPU."
+        cause = f"That needs {_GPUS}."
     else:
         cause = next(unchecked, "The backend cannot read its networks back.")
     return False, level, f"{detail} {cause}"
@@ -160,21 +160,36 @@ def _level(least: Level, evidence: _Evidence) -> Finding:
 def _executed(_: bool, evidence: _Evidence) -> Finding:
     if evidence.report.verification.engines_executed:
         return True, True, "The engines were executed and compared with the uploaded model."
-    return False, False, "No engine was executed. That needs a compile on a worker with a GPU."
+    return False, False, f"Not every engine was executed. That needs {_GPUS}."
+
+
+def _untimed(report: Report) -> str | None:
+    """Why a limit on speed cannot be held to every target."""
+    timed = {each.target or each.device.capability for each in report.all_measurements}
+    targets = report.options.get("targets")
+    if not timed:
+        return f"no latency was measured. That needs {_GPUS}"
+    if isinstance(targets, list) and (missing := [str(each) for each in targets if each not in timed]):
+        return f"no latency was measured for {wording.listing(missing)}. That needs {_GPUS}"
+    return None
 
 
 def _latency(most: float, evidence: _Evidence) -> Finding:
-    latency, device = evidence.figures.latency_ms, evidence.figures.device
-    if latency is None:
-        return _unknown(_NOT_MEASURED)
+    if why := _untimed(evidence.report):
+        return _unknown(why)
+    latency, device = max(
+        (each.latency.p50_ms, each.device.name) for each in evidence.report.all_measurements
+    )
     return latency <= most, latency, f"p50 is {latency:.4g} ms on {device}; the most allowed is {most:g} ms."
 
 
 def _speedup(least: float, evidence: _Evidence) -> Finding:
-    measured = evidence.report.measurement
-    if measured is None:
-        return _unknown(_NOT_MEASURED)
-    detail = f"The speed-up over {measured.baseline_provider} is {measured.speedup:.3g}"
+    if why := _untimed(evidence.report):
+        return _unknown(why)
+    measured = min(evidence.report.all_measurements, key=lambda each: each.speedup)
+    detail = (
+        f"The speed-up over {measured.baseline_provider} is {measured.speedup:.3g} on {measured.device.name}"
+    )
     return measured.speedup >= least, measured.speedup, f"{detail}; the least allowed is {least:g}."
 
 
@@ -190,9 +205,10 @@ def _no_regression(name: str, evidence: _Evidence) -> Finding:
     if found:
         more = f"; and {len(found) - _REGRESSIONS_SHOWN:,} more" if len(found) > _REGRESSIONS_SHOWN else ""
         return False, [*found], f"Against '{name}': {'; '.join(found[:_REGRESSIONS_SHOWN])}{more}."
-    if after.kind == "compile" and before.device not in (None, after.device):
-        now = f"this job on {after.device}" if after.device else "this job was not"
-        return _unknown(f"'{name}' was timed on {before.device}, and {now}")
+    then, now = latencies(evidence.baseline), latencies(evidence.report)
+    if after.kind == "compile" and (lost := [device for device in then if device not in now]):
+        instead = f"this job on {wording.listing([*now])}" if now else "this job was not"
+        return _unknown(f"'{name}' was timed on {wording.listing(lost)}, and {instead}")
     if why := why_outputs_are_unknown(evidence.report, evidence.limits):
         return _unknown(why)
     return True, [], f"Nothing is worse than in '{name}'. {scope(evidence.report)}"

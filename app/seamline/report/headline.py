@@ -91,9 +91,10 @@ def facts(report: Report) -> list[Fact]:
     found += _accuracy(report)
     if bundle_bytes is not None:
         found.append(Fact("Bundle", wording.size(bundle_bytes)))
-    if measured := report.measurement:
+    for measured in report.all_measurements:
+        label = f"Latency on {measured.target}" if measured.target else "Latency"
         note = f"{measured.speedup:.2f} times ONNX Runtime's speed"
-        found.append(Fact("Latency", f"{measured.latency.p50_ms:.4g} ms", note))
+        found.append(Fact(label, f"{measured.latency.p50_ms:.4g} ms", note))
     return found
 
 

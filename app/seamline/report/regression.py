@@ -45,10 +45,15 @@ def regressions(baseline: Report, report: Report, limits: Regression) -> Iterato
     size_factor = limits.max_size_factor or (math.inf if _is_lowered(baseline, report) else _SIZE_FACTOR)
     if _grew(before.bundle_bytes, after.bundle_bytes, size_factor, _SIZE_FLOOR):
         yield f"the bundle grew from {before.bundle_bytes:,} to {after.bundle_bytes:,} bytes"
-    if before.device == after.device and _grew(
-        before.latency_ms, after.latency_ms, limits.max_latency_factor
-    ):
-        yield f"p50 rose from {before.latency_ms:.4g} to {after.latency_ms:.4g} ms"
+    now = latencies(report)
+    for device, then in latencies(baseline).items():
+        if _grew(then, now.get(device), limits.max_latency_factor):
+            yield f"p50 rose from {then:.4g} to {now[device]:.4g} ms on {device}"
+
+
+def latencies(report: Report) -> dict[str, float]:
+    """The end-to-end p50 by model of GPU. Only those of one model can be compared."""
+    return {each.device.name: each.latency.p50_ms for each in report.all_measurements}
 
 
 def why_outputs_are_unknown(report: Report, limits: Regression) -> str | None:

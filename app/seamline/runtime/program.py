@@ -11,8 +11,8 @@ from pydantic import Field
 from seamline.nvidia.editions import EDITIONS
 from seamline.schema.base import Frozen
 from seamline.schema.kv_cache import KvCache
-from seamline.schema.manifest import REMAINDER, Partition
-from seamline.schema.tensor import PartitionInput, Tensor
+from seamline.schema.manifest import Partition
+from seamline.schema.tensor import Tensor
 
 
 class Program(Frozen):
@@ -31,20 +31,6 @@ class Program(Frozen):
         """One partition, with its own boundary as inputs and outputs."""
         boundary = {"inputs": partition.inputs, "outputs": partition.outputs}
         return self.model_copy(update={**boundary, "partitions": (partition,)})
-
-    def unpartitioned(self, model: Path) -> Self:
-        """The same interface, served by one ONNX file."""
-        inputs = tuple(PartitionInput(**dict(tensor)) for tensor in self.inputs)
-        whole = Partition(
-            id="the model",
-            executor=REMAINDER,
-            nodes=(),
-            inputs=inputs,
-            outputs=self.outputs,
-            onnx="model",
-            engine=None,
-        )
-        return self.model_copy(update={"partitions": (whole,), "files": {"model": model}})
 
 
 def has_engine(partition: Partition) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from pydantic import Field
 
-from seamline.schema.base import Frozen
+from seamline.schema.base import Frozen, absent
 
 
 class Device(Frozen):
@@ -24,8 +26,13 @@ class Latency(Frozen):
 class Measurement(Frozen):
     """Taken at the opt shapes, never estimated."""
 
+    target: str | None = absent("Whose engines were timed. Absent in a job without targets.")
     device: Device
     latency: Latency
     baseline: Latency = Field(description="The same work in ONNX Runtime.")
     baseline_provider: str
     speedup: float = Field(description="The baseline's p50 over ours.")
+
+
+def slowest(measurements: Iterable[Measurement]) -> Measurement | None:
+    return max(measurements, key=lambda each: each.latency.p50_ms, default=None)

@@ -8,7 +8,6 @@ from typing import Annotated
 from pydantic import Field, JsonValue, StringConstraints
 
 from seamline.schema.base import Frozen
-from seamline.schema.device import Measurement
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$", max_length=200)]
 """A file's name in one flat folder."""
@@ -25,5 +24,3 @@ class GpuResult(Frozen):
     """A failed execution is a result, not an exception: the pipeline repairs it."""
 
     error: str | None = None
-    warnings: tuple[str, ...] = Field((), description="What TensorRT logged meanwhile.")
-    measurement: Measurement | None = None

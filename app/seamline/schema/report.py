@@ -136,6 +136,7 @@ class Comparison(Frozen):
     tensor: str
     case: str
     partition: str | None = Field(None, description="Null end to end.")
+    target: str | None = absent("Where a GPU executed the engines of a named target.")
     outcome: Outcome
     max_abs_error: float | None = Field(description="Null when it is not a finite number.")
     max_rel_error: float | None = Field(description="Relative to the reference's largest magnitude.")
@@ -232,7 +233,10 @@ class Report(Frozen):
     repairs: tuple[Repair, ...] = ()
     precision: PrecisionReport = PrecisionReport()
     verification: Verification
-    measurement: Measurement | None = absent("End to end. Only with a GPU.")
+    measurement: Measurement | None = absent("End to end, on the slowest target. Only with a GPU.")
+    measurements: tuple[Measurement, ...] = Field(
+        (), description="End to end, on each target that was timed."
+    )
     candidates: tuple[CandidateResult, ...] = Field((), description="Only where the job was to choose.")
     choice: Choice | None = absent()
     gates: tuple[GateResult, ...] = ()
@@ -241,3 +245,8 @@ class Report(Frozen):
     reused: tuple[str, ...] = Field((), description="Partitions whose engines came from the cache.")
     notes: tuple[str, ...] = ()
     timings: dict[str, float] = Field({}, description="Seconds by stage.")
+
+    @property
+    def all_measurements(self) -> tuple[Measurement, ...]:
+        """An older report has only `measurement`."""
+        return self.measurements or ((self.measurement,) if self.measurement else ())

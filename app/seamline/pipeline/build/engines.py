@@ -92,13 +92,15 @@ class EngineBuilder:
         return done, failures
 
     def trial(self, backend: str, model: ir.Model, profiles: Profiles, target: str | None) -> BuildResult:
-        """A build on this machine, to learn whether it works."""
+        """A build to learn whether it works. It is made on this machine, unless it needs another's GPU."""
         key = self._key(backend, model, profiles, target)
         if key not in self._results:
-            onnx = self.written(model)
+            device = find_device() if target and self._job.backends[backend].needs_gpu else None
+            is_here = device is None or device.capability == target
+            onnx, weights = (self.written(model), None) if is_here else self.save(model)
             self.builds += 1
-            request = self._request(backend, onnx, None, profiles, target, key)
-            (self._results[key],) = self._local.build([request])
+            request = self._request(backend, onnx, weights, profiles, target, key)
+            (self._results[key],) = (self._local if is_here else self._shared).build([request])
         return self._results[key]
 
     def engine_of(self, backend: str, model: ir.Model, profiles: Profiles, target: str | None) -> Path:

@@ -12,7 +12,7 @@ from seamline.pipeline.candidate import Step
 from seamline.pipeline.checks.builds import check_builds
 from seamline.pipeline.checks.bundle import check_bundle, note_unexecuted
 from seamline.pipeline.checks.engines import EngineCheck
-from seamline.pipeline.checks.gpu import open_gpu
+from seamline.pipeline.checks.gpu import open_gpus
 from seamline.pipeline.checks.graphs import GraphCheck
 from seamline.pipeline.checks.speed import SpeedCheck
 from seamline.pipeline.job import Job
@@ -25,7 +25,7 @@ def open_checks(
 ) -> Iterator[Sequence[Step]]:
     """In order. The first that has findings ends the round."""
     builds = functools.partial(check_builds, engines)
-    with open_gpu(job, reference, engines) as gpu:
+    with open_gpus(job, reference, engines) as gpu:
         if gpu is None:
             yield [builds, graphs, note_unexecuted]
         else:

@@ -1,11 +1,11 @@
-"""The check that each engine computes what its partition's graph does. It needs a GPU."""
+"""The check that each engine computes what its partition's graph does. It needs the target's GPU."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -19,6 +19,7 @@ from seamline.pipeline.candidate import Candidate, EngineFault
 from seamline.pipeline.checks.gpu import EngineRunner
 from seamline.pipeline.cpu.sessions import Tensors
 from seamline.pipeline.cpu.unrounded import has_quantisers, unrounded
+from seamline.pipeline.execution.calls import Outputs, Target, Workload
 from seamline.pipeline.job import Job
 from seamline.pipeline.planning.partitions import PlannedPartition, Profiles
 from seamline.pipeline.precision.arithmetic import arithmetic_of
@@ -26,7 +27,23 @@ from seamline.schema.build import BuildResult
 from seamline.schema.options import QUANTISED, Precision
 from seamline.schema.report import Comparison
 
-_Outcome = tuple[BuildResult, Sequence[Comparison]]
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Piece:
+    """A partition, or some of its nodes."""
+
+    partition: PlannedPartition
+    model: ir.Model
+    """Quantised, or at the upload's precision."""
+    profiles: Profiles
+    precision: Precision
+    engines: Mapping[Target, Path]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Outcome:
+    result: BuildResult = dataclasses.field(default_factory=BuildResult)
+    comparisons: Sequence[Comparison] = ()
 
 
 class EngineCheck:
@@ -35,81 +52,104 @@ class EngineCheck:
         self._outcomes: dict[Path, _Outcome] = {}
 
     def __call__(self, candidate: Candidate) -> Candidate:
-        # Storing engines must not go on while they are timed.
-        self._engines.wait_for_cache()
-        findings, comparisons = [], {}
-        for partition in filter(self._gpu.executes, candidate.partitions):
-            engine = partition.engines[self._gpu.target]
-            graph = partition.given if partition.precision in QUANTISED else partition.exact
-            result, found = self._execute(partition, graph, partition.profiles, engine, partition.precision)
-            comparisons[partition.id] = [
-                each.model_copy(update={"partition": partition.id}) for each in found
+        partitions = list(filter(self._gpu.programs.executes, candidate.partitions))
+        if not partitions or not (targets := self._gpu.targets):
+            return candidate
+        if self._job.device:
+            # Storing engines must not go on while this machine times them.
+            self._engines.wait_for_cache()
+        self._job.log.enter("verify", "Executing the engines")
+        self._check(
+            [
+                _Piece(
+                    p,
+                    p.given if p.precision in QUANTISED else p.exact,
+                    p.profiles,
+                    p.precision,
+                    {target: p.engines[target] for target in targets},
+                )
+                for p in partitions
             ]
-            if result.fault:
-                findings.append(EngineFault(partition, result, functools.partial(self._retry, partition)))
+        )
+        findings, comparisons = [], {}
+        for partition in partitions:
+            outcomes = {target: self._outcomes[partition.engines[target]] for target in targets}
+            comparisons[partition.id] = [
+                each.model_copy(update={"partition": partition.id, "target": target})
+                for target, outcome in outcomes.items()
+                for each in outcome.comparisons
+            ]
+            # One target's fault is repaired at a time. The next round checks them all again.
+            if wrong := [target for target, outcome in outcomes.items() if outcome.result.fault]:
+                retry = functools.partial(self._retry, partition, wrong[0])
+                findings.append(EngineFault(partition, outcomes[wrong[0]].result, retry))
         return dataclasses.replace(candidate, findings=findings, engine_comparisons=comparisons)
 
     def _retry(
-        self, partition: PlannedPartition, exact: ir.Model, given: ir.Model, profiles: Profiles
+        self,
+        partition: PlannedPartition,
+        target: Target,
+        exact: ir.Model,
+        given: ir.Model,
+        profiles: Profiles,
     ) -> BuildResult:
-        request = (partition.group.executor, given, profiles, self._gpu.target)
+        request = (partition.group.executor, given, profiles, target)
         if (result := self._engines.trial(*request)).fault:
             return result
         precision = "fp32" if given is exact else partition.precision
-        graph = given if precision in QUANTISED else exact
-        return self._execute(partition, graph, profiles, self._engines.engine_of(*request), precision)[0]
+        graph, engine = given if precision in QUANTISED else exact, self._engines.engine_of(*request)
+        self._check([_Piece(partition, graph, profiles, precision, {target: engine})])
+        return self._outcomes[engine].result
 
-    def _execute(
-        self,
-        partition: PlannedPartition,
-        model: ir.Model,
-        profiles: Profiles,
-        engine: Path,
-        precision: Precision,
-    ) -> _Outcome:
-        """`model` is the partition, or some of its nodes: quantised, or at the upload's precision."""
-        if engine not in self._outcomes:
-            try:
-                found = self._compare(partition, model, profiles, engine, precision)
-                error = next((describe_miss(each) for each in found if each.outcome == "failed"), "")
-            except ExecutionError as failure:
-                found, error = [], failure.detail
-            fault = BuildResult(fault="wrong_results", error=f"The engine fails on the GPU: {error}")
-            self._outcomes[engine] = fault if error else BuildResult(), found
-        return self._outcomes[engine]
+    def _check(self, pieces: Sequence[_Piece]) -> None:
+        """Leaves an outcome for each of their engines."""
+        gpu, workloads = self._gpu, {}
+        for piece in pieces:
+            new = {target: path for target, path in piece.engines.items() if path not in self._outcomes}
+            self._outcomes |= dict.fromkeys(new.values(), _Outcome())
+            if new and (cases := gpu.feeds(piece.model, piece.partition.analysed.model)):
+                graph = ("the partition", piece.partition.group.executor, piece.model, piece.profiles)
+                programs = {target: gpu.programs.of_engine(*graph, path) for target, path in new.items()}
+                workloads[piece] = Workload(programs, cases)
+        for piece, results in zip(workloads, gpu.calls.execute([*workloads.values()]), strict=True):
+            outcomes = self._compare(piece, workloads[piece].cases, results)
+            self._outcomes |= {piece.engines[target]: outcome for target, outcome in outcomes}
 
     def _compare(
-        self,
-        partition: PlannedPartition,
-        model: ir.Model,
-        profiles: Profiles,
-        engine: Path,
-        precision: Precision,
-    ) -> list[Comparison]:
-        job, gpu = self._job, self._gpu
+        self, piece: _Piece, cases: Sequence[Tensors], results: Mapping[Target, Outputs | ExecutionError]
+    ) -> Iterator[tuple[Target, _Outcome]]:
+        job, model = self._job, piece.model
         try:
-            cases = gpu.feeds(model, partition.analysed.model)
             plain = job.sessions.open(model)
             expected = [plain.run(case) for case in cases]
         except ExecutionError:
             # What ONNX Runtime cannot run is no fault of the engine, and the graph check reports it.
-            return []
+            return
         optimised = functools.cache(lambda: job.sessions.open(model, optimised=True))
 
-        def variants(number: int) -> Iterator[Tensors]:
+        @functools.cache
+        def variants(number: int) -> list[Tensors]:
+            found: list[Tensors] = []
             with contextlib.suppress(ExecutionError):
                 if (feeds := nudged(cases[number])) is not None:
-                    yield plain.run(feeds)
-                yield optimised().run(cases[number])
+                    found.append(plain.run(feeds))
+                found.append(optimised().run(cases[number]))
                 if has_quantisers(model):
-                    yield job.sessions.open(unrounded(model)).run(cases[number])
+                    found.append(job.sessions.open(unrounded(model)).run(cases[number]))
+            return found
 
-        program = gpu.engine_program(partition.group.executor, model, profiles, engine)
-        results = gpu.process.execute(program, cases) if cases else []
         # Quantised weights alone are the same in the engine as in its graph.
-        arithmetic = arithmetic_of(
-            model.graph, job.source.graph, "fp32" if precision in QUANTISED else precision, {}
-        )
-        comparator = EngineComparator(job, arithmetic)
-        names = [run.case.name for run in gpu.reference.runs]
-        return comparator.compare(names, results, expected, variants, random=random_tensors(model.graph))
+        precision = "fp32" if piece.precision in QUANTISED else piece.precision
+        comparator = EngineComparator(job, arithmetic_of(model.graph, job.source.graph, precision, {}))
+        names, random = [run.case.name for run in self._gpu.reference.runs], random_tensors(model.graph)
+        for target, outputs in results.items():
+            if isinstance(outputs, ExecutionError):
+                found, errors = [], [outputs.detail]
+            else:
+                found = comparator.compare(names, outputs, expected, variants, random=random)
+                errors = [describe_miss(each) for each in found if each.outcome == "failed"]
+            if errors:
+                error = f"The engine fails on {self._gpu.name(target)}: {errors[0]}"
+                yield target, _Outcome(BuildResult(fault="wrong_results", error=error), found)
+            else:
+                yield target, _Outcome(comparisons=found)

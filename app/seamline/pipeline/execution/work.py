@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from pydantic import JsonValue, TypeAdapter
 
@@ -22,56 +22,54 @@ from seamline.runtime.timing import compare
 from seamline.schema.base import Frozen
 from seamline.schema.config import PipelineConfig
 from seamline.schema.execution import FileName, GpuResult
-from seamline.schema.tensor import Tensor
 
+_TIMING_SECONDS = 0.5
 _NAMES = TypeAdapter(dict[str, FileName])
 
 
-class Execution(Frozen):
-    kind: Literal["execution"] = "execution"
+class Item(Frozen):
+    """A program to execute on each case or, given a baseline, to time on the first."""
+
     program: Program
-    cases: tuple[tuple[FileName, FileName], ...]
-    """The file of each case's feeds, and the one for its outputs."""
+    baseline: Program | None
+    cases: FileName
+    result: FileName
+    """It appears once the item is done, so a request that fails shows how far it got."""
 
 
-class Timing(Frozen):
-    kind: Literal["timing"] = "timing"
-    program: Program
-    baseline: Program
-    feeds: FileName
-    seconds: float
+class Work(Frozen):
+    items: tuple[Item, ...]
 
 
 def perform(work: Mapping[str, JsonValue], folder: Path, config: PipelineConfig) -> GpuResult:
     if (device := find_device()) is None:
         raise BackendUnavailableError("Engines run only on a GPU, and this process finds none.")
-    if work["kind"] == "execution":
-        return _execute(Execution.model_validate(work), folder, config)
-    timing = Timing.model_validate(work)
-    program, baseline = (_placed(each, folder, config) for each in (timing.program, timing.baseline))
-    feeds = read_tensors(folder / timing.feeds)
-    return GpuResult(measurement=compare(program, baseline, feeds, timing.seconds, device))
+    for item in Work.model_validate(work).items:
+        program, cases = _placed(item.program, folder, config), read_tensors(folder / item.cases)["cases"]
+        if item.baseline is None:
+            result = _execute(program, cases)
+        else:
+            baseline = _placed(item.baseline, folder, config)
+            result = compare(program, baseline, cases[0], _TIMING_SECONDS, device).model_dump()
+        write_tensors(partial := folder / f"{item.result}.part", result)
+        partial.replace(folder / item.result)
+    return GpuResult()
 
 
-def tensor_outputs(program: Program) -> list[Tensor]:
-    # Without shapes, since a wrong one is for the comparison to find.
-    arrays = {tensor.name: tensor for tensor in program.outputs if numpy_dtype(tensor.dtype) is not None}
-    return [tensor.model_copy(update={"shape": None}) for tensor in arrays.values()]
-
-
-def _execute(work: Execution, folder: Path, config: PipelineConfig) -> GpuResult:
-    names = [tensor.name for tensor in tensor_outputs(work.program)]
+def _execute(program: Program, cases: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    names = [tensor.name for tensor in program.outputs if numpy_dtype(tensor.dtype) is not None]
+    outputs: list[dict[str, Any] | None] = []
     with contextlib.ExitStack() as stack:
         logger.addHandler(log := BufferingHandler(sys.maxsize))
         stack.callback(logger.removeHandler, log)
-        session = stack.enter_context(
-            Session(_placed(work.program, folder, config), gpu_index=0, strict=True)
-        )
-        for feeds, results in work.cases:
-            with contextlib.suppress(OutOfProfileError):
-                outputs = session.run(read_tensors(folder / feeds))
-                write_tensors(folder / results, {name: outputs[name] for name in names})
-    return GpuResult(warnings=tuple(record.getMessage() for record in log.buffer))
+        session = stack.enter_context(Session(program, gpu_index=0, strict=True))
+        for feeds in cases:
+            try:
+                found = session.run(feeds)
+                outputs.append({name: found[name] for name in names})
+            except OutOfProfileError:
+                outputs.append(None)
+    return {"outputs": outputs, "warnings": [record.getMessage() for record in log.buffer]}
 
 
 def _placed(program: Program, folder: Path, config: PipelineConfig) -> Program:

@@ -81,18 +81,18 @@ class Packager:
             self._drafted(candidate.partitions)
 
     def finish(
-        self, partitions: Sequence[PlannedPartition], entries: Sequence[Partition], verification: Verification
+        self, candidate: Candidate, entries: Sequence[Partition], verification: Verification
     ) -> tuple[Partition, ...]:
         """Write the artifacts, and return the partitions as the first bundle has them."""
         job, output, targets = self._job, self._job.task.output, self._builder.targets
         job.log.enter("package", "Writing the artifacts")
-        draft = self._drafted(partitions)
+        draft = self._drafted(partitions := candidate.partitions)
         several = len(targets) > 1 and any(partition.needs_engine for partition in partitions)
         manifests: list[Manifest] = []
         for target in targets if several else targets[:1]:
             suffix = f"-{target}" if several else ""
             path, engines = output / f"bundle{suffix}.zip", _engines(partitions, target)
-            manifest = _manifest(job, partitions, entries, verification, target)
+            manifest = _manifest(job, candidate, entries, verification, target)
             if manifests:
                 manifest = write_bundle(path, manifest, {**self._contents(draft.graphs), **engines})
             else:
@@ -199,15 +199,20 @@ def _engines(partitions: Sequence[PlannedPartition], target: str | None) -> dict
 
 def _manifest(
     job: Job,
-    partitions: Sequence[PlannedPartition],
+    candidate: Candidate,
     entries: Sequence[Partition],
     verification: Verification,
     target: str | None,
 ) -> Manifest:
     placed = []
-    for partition, entry in zip(partitions, entries, strict=True):
+    for partition, entry in zip(candidate.partitions, entries, strict=True):
+        timed = (
+            each for each in candidate.engine_measurements.get(partition.id, ()) if each.target == target
+        )
         size = {"engine_bytes": partition.engines[target].stat().st_size} if partition.needs_engine else {}
-        placed.append(entry.model_copy(update={**_paths(partition), **size}))
+        placed.append(
+            entry.model_copy(update={**_paths(partition), **size, "measurement": next(timed, None)})
+        )
     provenance = Provenance(
         source_sha256=job.source_sha256,
         options=job.options.model_dump(mode="json"),

@@ -14,6 +14,7 @@ from seamline.pipeline.output.summary import summarise
 from seamline.pipeline.planning.analysed import AnalysedGraph
 from seamline.pipeline.provenance import toolchains, versions
 from seamline.report.files import write_reports
+from seamline.schema.device import slowest
 from seamline.schema.report import Failure, Report
 
 
@@ -32,21 +33,16 @@ def write_report(
         save(model, job.task.output / name)
     account, failure = account_for(job, placement, partitions), None
     entries = tuple(
-        p.model_copy(
-            update={
-                "measurement": candidate.measurements.get(p.id),
-                "verification": candidate.verified.get(p.id),
-            }
-        )
-        for p in account.partitions
+        p.model_copy(update={"verification": candidate.verified.get(p.id)}) for p in account.partitions
     )
     compared = None
     if candidate.has_failed:
         # What is known to be wrong is not handed back.
         failure = Failure(code=VerificationError.code, detail=verification.detail)
     elif packager is not None:
-        entries = packager.finish(partitions, entries, verification)
+        entries = packager.finish(candidate, entries, verification)
         compared = compare_with_baseline(job, packager.reference.result())
+    timed = candidate.engine_measurements
     report = Report(
         kind=job.options.kind,
         provisional=not job.compiles,
@@ -60,7 +56,7 @@ def write_report(
         options=job.options.model_dump(mode="json"),
         versions=versions(job),
         toolchains=toolchains(job, job.options.targets),
-        partitions=entries,
+        partitions=tuple(p.model_copy(update={"measurement": slowest(timed.get(p.id, ()))}) for p in entries),
         fallbacks=account.fallbacks,
         unused_nodes=account.unused_nodes,
         shapes=first.analysis.findings(),
@@ -68,7 +64,8 @@ def write_report(
         repairs=tuple(candidate.repairs),
         precision=account.precision.model_copy(update={"quantisation": candidate.quantisation}),
         verification=verification,
-        measurement=candidate.measurement,
+        measurement=slowest(candidate.measurements),
+        measurements=tuple(candidate.measurements),
         baseline_outputs=compared,
         artifact_bytes={path.name: path.stat().st_size for path in sorted(job.task.output.iterdir())},
         reused=tuple(partition.id for partition in partitions if partition.reused),
