@@ -1,8 +1,10 @@
 import onnx_ir as ir
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seamline.pipeline.repair.locate import locate
+from seamline.pipeline.repair.trials import is_same_error
 
 
 def search(count, first, last, error, resizes=()):
@@ -33,3 +35,22 @@ def test_an_operator_in_the_error_saves_building_most_of_the_graph():
     _, led = search(error="failed in resize_lowering.cpp", **fault)
     _, blind = search(error="failed in oversized.cpp", **fault)
     assert led < blind / 3
+
+
+ASSERTION = (
+    "IBuilder::buildSerializedNetwork: Error Code 1: Myelin ([myelin_graph.h:1295: attachExceptionMsgToGraph]"
+    " MyelinCheckException: {} failed. )"
+)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ("resize_lowering.cpp:440: CHECK(parent() == bb)", "tensor.cpp:864: CHECK_EQ(dim_count(), 3)", False),
+        ("tensor.cpp:12: CHECK(ok)", "tensor.cpp:864: CHECK(ok)", False),
+        ("tensor.cpp:864: CHECK(ok) at /a/Conv_1", "tensor.cpp:864: CHECK(ok) at /b/Conv_2", True),
+        ("tensor.cpp:864: CHECK(ok)", "tensor.cpp:864: CHECK(ok) graph.cpp:7:", True),
+    ],
+)
+def test_two_assertions_are_one_fault_only_at_the_same_place(first, second, expected):
+    assert is_same_error(ASSERTION.format(first), ASSERTION.format(second)) == expected

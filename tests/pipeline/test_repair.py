@@ -21,10 +21,10 @@ def faulty(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(Path(__file__).parent / "plugin")
     registry.available.cache_clear()
 
-    def run(model=CHAIN, budget=None, seconds=600, **faults):
+    def run(model=CHAIN, budget=None, seconds=600, precision="fp32", **faults):
         with LocalBuilder(PipelineConfig(build_seconds=seconds)) as builder:
             options = {"backend_options": faults, "min_partition_size": 1, "repair_budget": budget or {}}
-            return Pipeline(builder, tmp_path)(model, backend="faulty", **options)
+            return Pipeline(builder, tmp_path)(model, backend="faulty", precision=precision, **options)
 
     yield run
     registry.available.cache_clear()
@@ -65,6 +65,14 @@ def test_a_fault_in_a_combination_is_cut_and_nothing_falls_back(faulty):
     assert (repair.action, repair.nodes) == ("cut", ("n2", "n3", "n4", "n5"))
     assert (result.report.summary.engines, result.reasons) == (2, {})
     result.check({"t0": noise(4)})
+
+
+def test_a_combination_that_fails_only_in_fp16_is_rewritten_everywhere_and_stays_in_fp16(faulty):
+    steps = " ".join(f"m{n} = MatMul(t{n}, w) s{n} = Sub(m{n}, b) t{n + 1} = Tanh(s{n})" for n in range(3))
+    model = parse(f"m (float[2,8] t0) => (float[2,8] t3) {{ {steps} }}", w=noise(8, 8) / 4, b=noise(8))
+    report = faulty(model, precision="fp16", together=["Cast", "MatMul", "Sub"]).report
+    assert [each.action for each in report.repairs] == ["rewrite"]
+    assert (report.precision.achieved, report.precision.kept_fp32) == ("fp16", ())
 
 
 def test_a_partition_that_is_only_too_large_is_halved(faulty):

@@ -8,6 +8,7 @@ import onnx
 
 from seamline.backends.protocol import Backend
 from seamline.errors import BuildError
+from seamline.graph.rewrite import Rule
 from seamline.schema.base import Strict
 
 
@@ -19,10 +20,17 @@ class FaultyOptions(Strict):
     refuses_empty: bool = False
 
 
+def _spell_out_sub(node, draft):
+    draft.replace(node, draft.op("Add", node.inputs[0], draft.op("Neg", node.inputs[1])))
+
+
 class Faulty(Backend):
     name = "faulty"
     options_model = FaultyOptions
     makes_engines = True
+
+    def rewrites(self):
+        return [Rule("spell_out_sub", "A difference became a sum.", ("failed",), ("Sub",), _spell_out_sub)]
 
     def join(self, producer, consumer):
         return (producer.op_type, consumer.op_type) != self.options.apart

@@ -38,7 +38,11 @@ class Remedy(Frozen):
 
 
 def choose(cause: Cause, trials: Trials) -> Remedy:
-    for attempt in () if cause.is_size else (_raise_precision, _rewrite, _narrow):
+    attempts = [_raise_precision, _rewrite, _narrow]
+    if len(cause.nodes) > 1 and trials.fault.result.fault in ("error", "crash"):
+        # Raising mends one run of nodes in each round. A rule mends all its like, and keeps the precision.
+        attempts = [_rewrite, _raise_precision, _narrow]
+    for attempt in () if cause.is_size else attempts:
         if remedy := attempt(cause, trials):
             return remedy
     return _cut(cause, trials.fault) if _can_be_cut(cause, trials) else _move(cause, trials)

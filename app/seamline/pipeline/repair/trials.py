@@ -19,6 +19,7 @@ from seamline.schema.build import BuildResult
 from seamline.schema.options import RepairBudget
 
 _ALIKE = 0.6
+_SOURCE_PLACE = re.compile(r"\b\w+\.(?:c|cc|cpp|cu|h|hpp):\d+")
 
 
 class BudgetSpentError(Exception):
@@ -68,9 +69,15 @@ class Trials:
         if result is None or result.fault != original.fault:
             return False
         self.shown[tuple(nodes)] = result
-        if result.fault != "error":
-            return True
-        return difflib.SequenceMatcher(None, _gist(result.error), _gist(original.error)).ratio() >= _ALIKE
+        return result.fault != "error" or is_same_error(result.error, original.error)
+
+
+def is_same_error(first: str, second: str) -> bool:
+    """Two assertions of one compiler share most of their words, so the places that they name decide."""
+    places = [set(_SOURCE_PLACE.findall(error)) for error in (first, second)]
+    if places[0] - places[1] and places[1] - places[0]:
+        return False
+    return difflib.SequenceMatcher(None, _gist(first), _gist(second)).ratio() >= _ALIKE
 
 
 def _gist(error: str) -> list[str]:
