@@ -275,6 +275,24 @@ def test_a_missed_tolerance_raises_only_the_nodes_at_fault():
     assert "tolerance" in result.kept["up"]
 
 
+def test_a_miss_that_only_the_file_shows_is_searched_for_too():
+    class WrongInHalf(Session):
+        def __init__(self, model):
+            super().__init__(model)
+            self.bias = any(n.op_type == "MatMul" and n.inputs[1].dtype == HALF["fp16"] for n in model.graph)
+
+        def run(self, feeds):
+            return {name: value + self.bias for name, value in super().run(feeds).items()}
+
+    model = partition(DENSE, w=W)
+    expected = Session(model).run({"x": X})
+    made, kept = lower(
+        model, "fp16", sampled({"x": X}), lambda _, found: error(found, expected) / 0.05, WrongInHalf, {}
+    )
+    assert "dense" in kept
+    assert made is None or "dense" not in made.nodes
+
+
 def test_with_few_runs_more_is_raised_and_the_tolerance_still_holds():
     result = lowered(chain_with_cancellation(), tolerance=0.005, max_runs=2)
     assert result.kept.keys() > {"up", "abs", "down"}

@@ -83,9 +83,14 @@ def lower(
     def written(nodes: frozenset[str], emulate: bool) -> ir.Model:
         return writer.write({name: own for name, own in allowed.items() if name in nodes}, emulate=emulate)
 
+    def emulation_passes(without: Collection[str], by: _ToleranceTest = test) -> bool:
+        return by.passes(written(frozenset(chosen(without)), True))
+
+    def file_passes(without: Collection[str], by: _ToleranceTest = test) -> bool:
+        return not half.runs_on_cpu or by.passes(written(frozenset(chosen(without)), False))
+
     def passes(without: Collection[str], by: _ToleranceTest = test) -> bool:
-        nodes = frozenset(chosen(without))
-        return by.passes(written(nodes, True)) and (not half.runs_on_cpu or by.passes(written(nodes, False)))
+        return emulation_passes(without, by) and file_passes(without, by)
 
     if on_likely and (likely := frozenset(chosen(()))):
         on_likely(written(likely, False))
@@ -93,7 +98,10 @@ def lower(
     raised: frozenset[str] = frozenset()
     if cases and chosen(()) and not passes((), quick) and not (test.allow_for_noise(base) and passes(())):
         ranks = _ranks(base, allowed)
-        raised = fewest_to_raise(ranks, lambda lowered: passes(ranks.keys() - lowered), max_runs)
+        raised = fewest_to_raise(ranks, lambda lowered: emulation_passes(ranks.keys() - lowered), max_runs)
+        # The file rounds less than its emulation and seldom misses alone, so only the result is run as one.
+        if chosen(raised) and not file_passes(raised):
+            raised = fewest_to_raise(ranks, lambda lowered: passes(ranks.keys() - lowered), max_runs)
         kept |= dict.fromkeys(raised, f"Raised to FP32 to meet the tolerance, which {half.label} missed.")
     nodes = chosen(raised)
     tied = with_fp32_readers(base.graph, allowed.keys() - raised)
