@@ -68,6 +68,8 @@ class Backend:
     """Whether Seamline's runtime executes its engines, so that a GPU can check and time them."""
     reads_back: ClassVar[bool] = False
     """Whether `read_back` is called."""
+    reads_back_in_place: ClassVar[bool] = False
+    """Whether `read_back` writes beside its source, to share its external data. Else it has a new folder."""
     reads_external_data: ClassVar[bool] = False
     """Whether `compile` takes its weights from `request.weights` below 2 GB too, which saves a copy."""
     takes_input_shape_values: ClassVar[bool] = False

@@ -33,6 +33,7 @@ class _TensorRTBackend(Backend):
     makes_engines = True
     executes_engines = True
     reads_back = True
+    reads_back_in_place = True
     reads_external_data = True
     takes_input_shape_values = True
     _nodes: Sequence[ir.Node] = ()

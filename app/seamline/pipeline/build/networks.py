@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +31,6 @@ class NetworkReader:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._numbers = itertools.count()
         self._found: dict[tuple[str, Path], ReadBack] = {}
 
     def read(self, backend: str, model: ir.Model, file: Path) -> ReadBack:
@@ -42,8 +41,10 @@ class NetworkReader:
 
     def _read(self, backend: str, model: ir.Model, file: Path) -> ReadBack:
         job, config = self._job, self._job.task.config
-        path = job.task.workspace / "networks" / str(next(self._numbers)) / "network.onnx"
-        path.parent.mkdir(parents=True)
+        name = f"network-{uuid.uuid4().hex}"
+        folder = file.parent if job.backends[backend].reads_back_in_place else job.task.workspace / name
+        folder.mkdir(exist_ok=True)
+        path = folder / f"{name}.onnx"
         options = job.backends[backend].options.model_dump(mode="json")
         try:
             unread = job.child.call(

@@ -54,6 +54,19 @@ def test_a_weight_with_several_readers_is_written_once(dtype, tmp_path):
     assert (tmp_path / "network.onnx").stat().st_size < weight.nbytes / 2
 
 
+@pytest.mark.parametrize("is_beside", [True, False])
+def test_external_weights_are_copied_only_into_another_folder(is_beside, tmp_path):
+    weights = {"w": noise(64, 64), "v": noise(64, 64, seed=1)}
+    model = parse("g(float[2,64] x) => (float[2,64] y) { a = MatMul(x, w) y = MatMul(a, v) }", **weights)
+    (source := tmp_path / "a b").mkdir()
+    onnx.save(model, source / "model.onnx", save_as_external_data=True, location="weights.bin")
+    network, folder, x = Network("tensorrt-rtx", ()), source if is_beside else tmp_path, noise(2, 64)
+    assert network.read(source / "model.onnx") == ()
+    (actual,) = run_network(network, {"x": x}, folder)
+    np.testing.assert_allclose(actual, x @ weights["w"] @ weights["v"], rtol=1e-4, atol=1e-3)
+    assert (folder / "network.onnx.data").stat().st_size == (0 if is_beside else 2 * 64 * 64 * 4)
+
+
 def test_an_assertion_fails_the_run_as_it_would_the_engine(tmp_path):
     model = parse("g(float[N,3] x, float[M,3] z) => (float[N,3] y) { y = Add(x, z) }")
     network = parsed(model, tmp_path)

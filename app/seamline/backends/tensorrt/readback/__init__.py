@@ -15,8 +15,9 @@ from seamline.backends.tensorrt.readback.reader import Reader
 
 
 def read_back(network: Network, destination: Path) -> tuple[str, ...]:
-    """Write the network to `destination`, with its weights in `<destination>.data`, and return ().
+    """Write the network to `destination`, and return ().
 
+    Weights that the parser has mapped from a file beside it stay there. Others go to `<destination>.data`.
     Or write nothing, and describe each layer that cannot be read. Call it in a child process.
     A node is named `<the layer's metadata> <the layer's type> <the layer's name> #<number>`.
     """
@@ -30,5 +31,5 @@ def read_back(network: Network, destination: Path) -> tuple[str, ...]:
         return tuple(reader.unread)
     weights = destination.with_name(f"{destination.name}.data")
     with atomic_write(destination) as file, atomic_write(weights) as data:
-        file.write(graph.model(main, data, weights.name).SerializeToString())
+        file.write(graph.model(main, data, weights).SerializeToString())
     return ()

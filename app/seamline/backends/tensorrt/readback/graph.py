@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from seamline.backends.tensorrt.readback.layers import Shape, UnreadableError, bytes_of, onnx_type
+from seamline.backends.tensorrt.readback.mappings import Mappings
 
 BOOL, INT32, INT64 = TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64
 FLOAT, FLOAT16 = TensorProto.FLOAT, TensorProto.FLOAT16
@@ -157,9 +159,10 @@ class Graph:
         element = helper.tensor_dtype_to_np_dtype(dtype)
         return constant(bytes_of(weights, 8 * element.itemsize).view(element).reshape(shape), dtype)
 
-    def model(self, main: onnx.GraphProto, data: BinaryIO, location: str) -> onnx.ModelProto:
-        """Large weights are written to `data`, the file named `location`: each once, whatever its shapes."""
-        offsets: dict[tuple[int, int], int] = {}
+    def model(self, main: onnx.GraphProto, data: BinaryIO, path: Path) -> onnx.ModelProto:
+        """Large weights that no file beside `path` holds go to `data`, that file: each once, in any shape."""
+        mappings = Mappings(path.parent)
+        places: dict[tuple[int, int], tuple[str, int]] = {}
         for header, array in self._initializers:
             tensor = main.initializer.add()
             tensor.CopyFrom(header)
@@ -167,12 +170,13 @@ class Graph:
                 tensor.raw_data = array.tobytes()
                 continue
             memory = (array.ctypes.data, array.nbytes)
-            if memory not in offsets:
+            place = places.get(memory) or mappings.place_of(array)
+            if place is None or place[1] % _ALIGNMENT:
                 data.write(bytes(-data.tell() % _ALIGNMENT))
-                offsets[memory] = data.tell()
+                place = places[memory] = path.name, data.tell()
                 data.write(array.reshape(-1).view(np.uint8).data)
             tensor.data_location = TensorProto.EXTERNAL
-            for key, entry in (("location", location), ("offset", offsets[memory]), ("length", array.nbytes)):
+            for key, entry in (("location", place[0]), ("offset", place[1]), ("length", array.nbytes)):
                 tensor.external_data.add(key=key, value=str(entry))
         opsets = [helper.make_opsetid("", _OPSET)]
         return helper.make_model(main, ir_version=_IR_VERSION, opset_imports=opsets)
