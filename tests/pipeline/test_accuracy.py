@@ -64,7 +64,7 @@ def test_a_wrong_quantised_model_fails(pipeline, monkeypatch):
 
 
 def test_the_emulation_does_not_hide_a_limit_that_the_shipped_graph_misses(pipeline, monkeypatch):
-    verify = graphs._verify
+    verify = graphs.verify_partitions
 
     def missing_unless_emulated(*given, emulates=False, **more):
         found = verify(*given, emulates=emulates, **more)
@@ -72,7 +72,7 @@ def test_the_emulation_does_not_hide_a_limit_that_the_shipped_graph_misses(pipel
         accuracy = tuple(each.model_copy(update=miss) for each in found.accuracy)
         return found if emulates else found.model_copy(update={**miss, "accuracy": accuracy})
 
-    monkeypatch.setattr(graphs, "_verify", missing_unless_emulated)
+    monkeypatch.setattr(graphs, "verify_partitions", missing_unless_emulated)
     given = {"precision": "fp16", "samples": [{"x0": noise(64, 64)}], "min_partition_size": 1}
     report = pipeline(quantised_layers(1, 64), **given).report
     assert "fp16" in {each.precision for each in report.partitions}
