@@ -9,7 +9,7 @@ from seamline.pipeline.cpu.parallelism import Parallelism
 from seamline.pipeline.ranges.bounds import Bounds, BoundsBasis
 from seamline.pipeline.ranges.spans import Span
 from seamline.schema.ranges import Ranges
-from tests.pipeline.harness import parse
+from tests.pipeline.harness import noise, parse
 
 
 def suited(rows, weight_bytes):
@@ -49,3 +49,18 @@ def test_the_two_dearest_run_together_and_results_keep_their_order():
 def test_the_first_task_to_fail_in_order_gives_the_error(count):
     with pytest.raises(ValueError, match="'first'"):
         Parallelism(count).run([lambda: int("first"), lambda: int("second")], [1, 9])
+
+
+@pytest.mark.parametrize(
+    ("activation", "batch", "count"), [("Relu", 32, 2), ("Sin", 32, 1), ("Sin", 8, 2), ("Relu", 4096, 1)]
+)
+def test_two_runs_with_split_scores_go_at_once_if_what_stays_whole_is_modest(
+    monkeypatch, activation, batch, count
+):
+    monkeypatch.setattr("seamline.pipeline.cpu.parallelism.usable_cores", lambda: 8)
+    text = f"""m (float[N,1024,8] x) => (float[N,1024,8] y) {{
+        k = Transpose<perm=[0,2,1]>(x) s = MatMul(x, k) p = Softmax(s) t = MatMul(p, x)
+        h = MatMul(t, w) r = {activation}(h) y = MatMul(r, v) }}"""
+    analysis = analyse(ir.from_proto(parse(text, w=noise(8, 1024), v=noise(1024, 8))))
+    bounds = Bounds(analysis, {"N": Span(1, 1, batch, "declared")}, Ranges(), BoundsBasis((), 2, False))
+    assert Parallelism.suited_to(analysis, [bounds], 0) == Parallelism(count, splits_heads=True)

@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from seamline.graph.draft import Draft, attributes_of
 from seamline.graph.names import Names
+from seamline.pipeline.cpu.products import is_op, product_pairs
 
-_ELEMENTWISE = frozenset({"Add", "Sub", "Mul", "Div", "Max", "Min", "Where", "IsNaN", "Tanh", "Cast"})
 _FIRST_OPSET_WITH_RANGE = 11
 _FIRST_OPSET_WITH_LAST_AXIS = 13
 _INDEX = ir.TensorType(ir.DataType.INT64)
@@ -27,49 +27,15 @@ def split_heads(model: ir.Model) -> bool:
     graph, opset = model.graph, model.opset_imports.get("", 0)
     if opset < _FIRST_OPSET_WITH_RANGE:
         return False
-    order, names, found = {node: place for place, node in enumerate(graph)}, Names.of(graph), False
-    for node in order:
-        nodes = _attention(node) if node.graph is graph and _is(node, "MatMul") else set()
-        if nodes <= order.keys() and sum(_is(each, "Softmax") for each in nodes) == 1:
-            _split(graph, sorted(nodes, key=order.__getitem__), opset, names)
-            found = True
+    names, found = Names.of(graph), False
+    for nodes in filter(is_attention, product_pairs(graph)):
+        _split(graph, nodes, opset, names)
+        found = True
     return found
 
 
-def _is(node: ir.Node, *op_types: str) -> bool:
-    return not node.domain and node.op_type in op_types
-
-
-def _attention(first: ir.Node) -> set[ir.Node]:
-    """The nodes from this product to the next, if nothing else reads what is between. Otherwise none."""
-    nodes, ends, stack = {first}, set(), [first.outputs[0]]
-    while stack:
-        if (value := stack.pop()).is_graph_output() or not value.uses():
-            return set()
-        for node, position in value.uses():
-            if _is(node, "MatMul") and position == 0:
-                ends.add(node)
-            elif not (_is(node, "Softmax", *_ELEMENTWISE) or _keeps_shape(node)):
-                return set()
-            elif node not in nodes:
-                nodes.add(node)
-                stack += node.outputs
-    return nodes | ends if len(ends) == 1 else set()
-
-
-def _keeps_shape(node: ir.Node) -> bool:
-    """The Shape or the Reshape of `Reshape(Softmax(x), Shape(x))`, as TensorRT's networks have it."""
-    if _is(node, "Shape"):
-        return all(_is(user, "Reshape") and _keeps_shape(user) for user in node.outputs[0].consumers())
-    softmax, shape = (*(value.producer() if value else None for value in node.inputs), None, None)[:2]
-    if not (_is(node, "Reshape") and softmax and shape):
-        return False
-    return (
-        _is(softmax, "Softmax")
-        and _is(shape, "Shape")
-        and shape.inputs == softmax.inputs
-        and not shape.attributes
-    )
+def is_attention(pair: Sequence[ir.Node]) -> bool:
+    return sum(is_op(node, "Softmax") for node in pair) == 1
 
 
 def _split(graph: ir.Graph, nodes: Sequence[ir.Node], opset: int, names: Names) -> None:

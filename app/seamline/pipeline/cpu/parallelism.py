@@ -18,12 +18,17 @@ import onnx_ir as ir
 from seamline.graph.analysis import Analysis
 from seamline.graph.types import element_bytes
 from seamline.isolation.cores import usable_cores
+from seamline.pipeline.cpu.attention import is_attention
+from seamline.pipeline.cpu.feed_forward import is_feed_forward
+from seamline.pipeline.cpu.products import product_pairs
 from seamline.pipeline.ranges.bounds import Bounds
 
 S = TypeVar("S")
 T = TypeVar("T")
 
 _HARMLESS_BYTES = 2**24
+_MODEST_BYTES = 2**26
+"""Where scores are split, the largest tensor with which a second run at once is worth its memory."""
 _HEAD_BYTES = 2**18
 """With fewer scores in a head, a step of a Scan costs more than it saves."""
 
@@ -32,11 +37,11 @@ _HEAD_BYTES = 2**18
 class Parallelism:
     count: int = 1
     threads: int = 0
-    """For each run. 0 leaves the choice to ONNX Runtime."""
+    """For each run. 0 is one for each core."""
     is_frugal: bool = False
     """Whether each run hands its memory back, which the next one then has to fault in again."""
     splits_heads: bool = False
-    """Whether attention runs one head at a time."""
+    """Whether attention runs one head at a time, and feed-forward blocks some rows at a time."""
 
     @classmethod
     def suited_to(cls, analysis: Analysis, bounds: Sequence[Bounds], weight_bytes: int) -> Parallelism:
@@ -54,12 +59,18 @@ class Parallelism:
             )
 
         made = {value: node.op_type for node in analysis.model.graph for value in node.outputs}
-        if largest(made) > (harmless := max(weight_bytes / 3, _HARMLESS_BYTES)):
-            heads = [v for v in made if made[v] == "Softmax" and largest([v], slice(-2, None)) >= _HEAD_BYTES]
-            return cls(splits_heads=True) if largest(heads) > harmless else cls(is_frugal=True)
-        cores = usable_cores()
-        # What has no bound yet may be large.
-        return cls(min(2, cores), cores // 2, is_frugal=bool(analysis.sources))
+        cores, harmless = usable_cores(), max(weight_bytes / 3, _HARMLESS_BYTES)
+        if largest(made) <= harmless:
+            # What has no bound yet may be large.
+            return cls(min(2, cores), cores // 2, is_frugal=bool(analysis.sources))
+        heads = [v for v in made if made[v] == "Softmax" and largest([v], slice(-2, None)) >= _HEAD_BYTES]
+        if largest(heads) <= harmless:
+            return cls(is_frugal=True)
+        pairs = (p for p in product_pairs(analysis.model.graph) if is_attention(p) or is_feed_forward(p))
+        whole = made.keys() - {node.outputs[0] for pair in pairs for node in pair[:-1]}
+        fits_twice = not analysis.sources and largest(whole) <= max(harmless, _MODEST_BYTES)
+        # These runs are long and unequal, so they share all the threads, and the last has them to itself.
+        return cls(min(2, cores) if fits_twice else 1, splits_heads=True)
 
     def run(self, tasks: Sequence[Callable[[], T]], costs: Sequence[int]) -> list[T]:
         """The dearest start first. Results and errors come in the order of `tasks`."""

@@ -19,8 +19,10 @@ from seamline.errors import BackendUnavailableError, ExecutionError
 from seamline.graph.draft import Draft
 from seamline.graph.names import Names
 from seamline.graph.save import Scratch
+from seamline.isolation.cores import usable_cores
 from seamline.isolation.memory import release_freed
 from seamline.pipeline.cpu.attention import split_heads
+from seamline.pipeline.cpu.feed_forward import split_rows
 from seamline.pipeline.cpu.noise import pin_noise, random_nodes
 from seamline.pipeline.cpu.parallelism import Parallelism
 from seamline.runtime.host import HostSession
@@ -50,12 +52,13 @@ class CpuSession:
         optimised: bool,
         is_seeded: bool,
         prepacks: bool,
+        reorders: bool,
         parallelism: Parallelism | None = None,
         otherwise: Callable[[], CpuSession] | None = None,
     ) -> None:
-        """`otherwise` runs the inputs on which this one fails."""
+        """`reorders` lets the optimiser change layouts. `otherwise` runs the inputs on which this fails."""
         self._path, self._libraries, self._is_seeded = path, libraries, is_seeded
-        self._optimised, self._prepacks = optimised, prepacks
+        self._optimised, self._prepacks, self._reorders = optimised, prepacks, reorders
         self._parallelism, self._otherwise = parallelism, otherwise
         self._runs = itertools.count()
         try:
@@ -90,7 +93,8 @@ class CpuSession:
 
     def _open(self) -> HostSession:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = self._parallelism.threads if self._parallelism else 0
+        # Left to choose, ONNX Runtime pins each thread to a core, which a build or another run may be on.
+        options.intra_op_num_threads = (self._parallelism and self._parallelism.threads) or usable_cores()
         # Sessions here run a few times each, on shapes that differ: planning for reuse only costs.
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_prepacking", str(int(not self._prepacks)))
@@ -103,6 +107,8 @@ class CpuSession:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             # This order runs Shape nodes at once, so that they keep no tensor alive.
             options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        elif not self._reorders:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         return HostSession(self._path, self._libraries, options=options)
 
 
@@ -158,7 +164,10 @@ class CpuSessions:
     def open_file(
         self, path: Path, *, optimised: bool = False, parallelism: Parallelism | None = None
     ) -> CpuSession:
-        """`open` for a model that is on disk already. Its weights stay where they are."""
+        """`open` for a model that is on disk already.
+
+        Its weights stay where they are: copying them into another layout costs more than a few runs gain.
+        """
 
         def write(model: ir.Model) -> Path:
             ir.save(model, beside := path.with_stem(f"run-{next(self._numbers)}"))
@@ -168,7 +177,7 @@ class CpuSessions:
             model, seeded = ir.load(path), False
         if any(random_nodes(model)):
             seeded, path = pin_noise(model, self._opset), write(model)
-        return self._session(model, path, write, optimised, seeded, parallelism)
+        return self._session(model, path, write, optimised, seeded, parallelism, reorders=False)
 
     def _session(
         self,
@@ -178,6 +187,8 @@ class CpuSessions:
         optimised: bool,
         seeded: bool,
         parallelism: Parallelism | None,
+        *,
+        reorders: bool = True,
     ) -> CpuSession:
         # Prepacking copies the weights, and changes the arithmetic only in quantised and fused kernels.
         nodes = itertools.chain(model.graph.all_nodes(), *(f.all_nodes() for f in model.functions.values()))
@@ -187,9 +198,11 @@ class CpuSessions:
             optimised=optimised,
             is_seeded=seeded,
             prepacks=any(node.domain or _QUANTISED.search(node.op_type) for node in nodes),
+            reorders=reorders,
             parallelism=parallelism,
         )
         if parallelism and parallelism.splits_heads and split_heads(split := model.clone()):
+            split_rows(split)
             with contextlib.suppress(ExecutionError):
                 return session(write(split), otherwise=functools.cache(lambda: session(path)))
         return session(path)
