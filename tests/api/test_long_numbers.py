@@ -11,6 +11,7 @@ from tests.graph.layouts import tensor
 from tests.service import running_service
 
 DIGITS = "9" * 5000
+STEPS = [("Relu", "x", "a"), ("Sin", "a", "b"), ("Neg", "b", "y")]
 NUMBERS = pytest.mark.parametrize("number", ["9" * 19, "9" * 400, DIGITS], ids=len)
 
 
@@ -34,18 +35,26 @@ def job(http):
     return ended(http, http.post("/v1/jobs", json={"model_id": upload(http, "models", MODEL), **OPTIONS}))
 
 
-def with_dimension(name):
+def with_dimensions(names):
+    """An input and an output for each."""
+    helper, sides = onnx.helper, list(enumerate(names))
+    nodes = [helper.make_node(op, [f"{a}{n}"], [f"{b}{n}"]) for n, _ in sides for op, a, b in STEPS]
+    inputs, outputs = (
+        [helper.make_tensor_value_info(f"{end}{n}", onnx.TensorProto.FLOAT, [name, 4]) for n, name in sides]
+        for end in "xy"
+    )
     model = onnx.load_from_string(MODEL)
-    for value in (*model.graph.input, *model.graph.output):
-        value.type.tensor_type.shape.dim[0].dim_param = name
+    model.graph.CopyFrom(helper.make_graph(nodes, "main", inputs, outputs))
     return model.SerializeToString()
 
 
-@pytest.mark.parametrize("name", [DIGITS, f"n + {DIGITS}", "*".join(["9" * 9] * 600), "\u00b2"], ids=len)
-def test_a_dimension_named_with_digits_is_a_name_like_any_other(name, http):
-    request = {"model_id": upload(http, "models", with_dimension(name)), **OPTIONS}
-    problem(http.post("/v1/jobs", json=request | {"dims": {}}), 422, "missing_range")
-    found = ended(http, http.post("/v1/jobs", json=request | {"dims": {name: [1, 2, 4]}}))
+def test_a_dimension_named_with_digits_is_a_name_like_any_other(http):
+    names = [DIGITS, f"n + {DIGITS}", "*".join(["9" * 9] * 600), "\u00b2"]
+    request = {"model_id": upload(http, "models", with_dimensions(names)), **OPTIONS}
+    for missing in names:
+        others = {name: [1, 2, 4] for name in names if name != missing}
+        problem(http.post("/v1/jobs", json=request | {"dims": others}), 422, "missing_range")
+    found = ended(http, http.post("/v1/jobs", json=request | {"dims": {name: [1, 2, 4] for name in names}}))
     assert found["state"] == "succeeded", found["error"]
 
 

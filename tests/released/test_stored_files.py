@@ -38,12 +38,14 @@ def test_the_report_opens_and_renders(tmp_path):
     assert "2 engines hold" in (tmp_path / "summary.md").read_text()
 
 
+@pytest.mark.usefixtures("one_job_process")
 def test_the_report_is_a_baseline_that_the_same_job_meets(tmp_path):
     report = seamline.optimize(HERE / "net.onnx", tmp_path, OPTIONS)
     assert report.gates[0].passed
     assert compare(read_report(HERE), report).interface == ()
 
 
+@pytest.mark.usefixtures("one_job_process")
 def test_the_report_is_a_baseline_for_its_ranges_and_targets():
     with pytest.raises(GateError) as caught:
         seamline.plan(HERE / "net.onnx", None, OPTIONS | {"dims": {"batch": [1, 2, 3]}, "targets": ["sm89"]})
