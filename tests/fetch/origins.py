@@ -91,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
             return 200, {}, json.dumps(listing).encode()
         if name not in files:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
-        return 200, {"X-Repo-Commit": commit}, files[name]
+        return 200, {"X-Repo-Commit": commit, "X-HF-Warning": "news; The Hub has news."}, files[name]
 
     def _s3(self, path, signature):
         bucket, _, key = unquote(path[1:]).partition("/")

@@ -227,17 +227,14 @@ def test_only_a_string_with_a_scheme_is_an_address():
     assert not any(map(is_address, ["hf:/a", "./s3://a/b", "C://models/a.onnx", Path("s3://a/b"), None]))
 
 
-def test_the_library_takes_an_address_and_leaves_only_reports(publish, model_files, tmp_path):
+def test_the_command_takes_an_address_and_leaves_only_reports(publish, model_files, tmp_path):
     publish(model_files())
-    steps = []
-    report = seamline.plan(
-        "hf://acme/open/onnx/net.onnx", tmp_path / "out", OPTIONS, on_progress=steps.append
-    )
-    assert report.model_name == "net.onnx"
-    assert any(step.message.startswith("Downloading net.data, 100% of") for step in steps)
+    result = command("plan", "hf://acme/open/onnx/net.onnx", *FLAGS, "--json", "-o", tmp_path / "out")
+    assert json.loads(result.stdout)["model_name"] == "net.onnx"
+    assert "Downloading net.data, 100% of" in result.stderr
+    assert result.stderr.count("The Hub has news.") == 1
     names = {path.name for path in (tmp_path / "out").iterdir()}
-    assert "report.json" in names
-    assert not any(name.startswith((".", "net")) for name in names)
+    assert names == {"report.json", "report.html", "junit.xml", "summary.md"}
 
 
 def test_a_server_gets_the_files_and_not_the_address(publish, model_files, tmp_path):
@@ -245,13 +242,18 @@ def test_a_server_gets_the_files_and_not_the_address(publish, model_files, tmp_p
     for name, data in files.items():
         (tmp_path / "copy" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "copy" / name).write_bytes(data)
-    with running_service(tmp_path / "service") as service, Client(service.url) as client:
-        result = command("plan", "s3://models/onnx/net.onnx", *FLAGS, "--json", "--server", service.url)
+    with running_service(tmp_path / "service", workers=0) as service, Client(service.url) as client:
+        with pytest.raises(errors.JobCancelledError):
+            client.optimize(
+                "s3://models/onnx/net.onnx",
+                tmp_path / "out",
+                OPTIONS,
+                on_submit=lambda job: client.cancel(job.id),
+            )
         (job,) = client.jobs()
         for model in ("hf://acme/open/onnx/net.onnx", tmp_path / "copy" / "net.onnx"):
             assert client.upload_model(model).id == job.model_id
-    assert json.loads(result.stdout)["model_name"] == "net.onnx"
-    assert "download: net.data" in result.stderr
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["junit.xml", "summary.md"]
 
 
 def test_a_download_that_fails_leaves_a_failing_verdict_and_nothing_else(publish, model_files, tmp_path):

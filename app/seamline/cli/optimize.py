@@ -62,6 +62,8 @@ def run_job(
     # A CI system stops a job with SIGTERM. That, too, must cancel the work and clean up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with recording_refusal(context):
+        if model.lower().startswith("hf://"):
+            streams.take_hugging_face_logs()
         options = _options(Path(model), flags, is_plan=context.info_name == "plan")
         if output is None and options.kind != "plan":
             raise InputError("Say where to write the artifacts, like this: -o out")

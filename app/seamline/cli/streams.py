@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import logging
 import sys
 
@@ -39,3 +41,10 @@ def take_logs() -> None:
     """Logs and warnings quote models too, and hold the output of child processes that failed."""
     logging.basicConfig(format="%(message)s", handlers=[_Handler(logging.WARNING)])
     logging.captureWarnings(True)
+
+
+def take_hugging_face_logs() -> None:
+    """On import, its library adds a handler that would print each warning a second time, unescaped."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("huggingface_hub.utils.logging")
+        logging.getLogger("huggingface_hub").handlers.clear()
