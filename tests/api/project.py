@@ -2,18 +2,17 @@
 
 import hashlib
 import io
-import itertools
 import secrets
-from datetime import UTC, datetime
 
 import numpy as np
 import onnx
 
 from seamline.schema.description import DatasetDescription, Inspection, ModelDescription, SampleDescription
-from seamline.schema.job import Artifact, Worker, WorkerBackend
+from seamline.schema.job import Artifact
 from seamline.schema.report import Report, Summary, Verification
 from seamline.schema.tensor import Tensor
 from seamline.store.results import Result
+from tests.store.fixtures import enlist, start
 
 MODEL = onnx.parser.parse_model(
     """
@@ -112,15 +111,7 @@ class Project:
         return response.json()["id"]
 
     def claim(self, job_id):
-        """Take the job as a worker would. Other tests' queued jobs may be taken on the way."""
-        now = datetime.now(UTC)
-        backends = [WorkerBackend(name="op-list", version="1")]
-        worker = Worker(
-            id="test", host="", versions={}, backends=backends, slots=1, started_at=now, seen_at=now
-        )
-        self.store.workers.beat(worker, 3600)
-        claims = (self.store.queue.claim(worker.id) for _ in itertools.count())
-        return next(claim for claim in claims if claim.job.id == job_id)
+        return start(self.store, job_id, enlist(self.store, "test", 3600, backends=["op-list"]))
 
     def finish(self, claim, files=None):
         artifacts = []

@@ -127,7 +127,7 @@ def test_events_arrive_as_they_happen_and_resume_after_the_last_one_seen(project
         assert response.headers["content-type"].startswith("text/event-stream")
         events = events_of(response.iter_lines())
         assert [next(events)[1]["state"] for _ in range(2)] == ["queued", "running"]
-        project.store.queue.log(claim.lease, [Progress(stage="build", fraction=0.5, message=message)])
+        project.store.dispatch.log(claim, [Progress(stage="build", fraction=0.5, message=message)])
         seen, event = next(events)
         assert (seen, event["stage"], event["message"]) == (3, "build", message)
 

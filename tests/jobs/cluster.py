@@ -118,7 +118,11 @@ class Cluster:
         stored = self.store.jobs.artifact(PROJECT, job.id, name)
         with zipfile.ZipFile(io.BytesIO(self.store.blobs.read(PROJECT, stored.sha256))) as bundle:
             partitions = json.loads(bundle.read("manifest.json"))["partitions"]
-            return [bundle.read(partition["engine"]).decode().strip() for partition in partitions]
+            return [
+                bundle.read(partition["engine"]).decode().strip()
+                for partition in partitions
+                if partition["engine"]
+            ]
 
 
 @contextlib.contextmanager

@@ -66,6 +66,31 @@ def test_builds_spread_over_workers_and_a_frozen_workers_job_and_build_move_on(t
         assert (cluster.job(job), cluster.log(job)) == (done, log)
 
 
+def test_candidates_spread_over_workers_and_a_death_repeats_only_its_own(tmp_path, pace):
+    with running_cluster(tmp_path, worker_timeout_seconds=15) as cluster:
+        workers = {worker.pid: worker for worker in (cluster.start_worker(), cluster.start_worker())}
+        # One engine each, for the operator that is left.
+        others = [[name for name in ENGINES if name != own] for own in ENGINES]
+        candidates = [{"exclude_ops": names} for names in others]
+        job = cluster.submit(**pace.options(hold=["Sigmoid", "Tanh"]), candidates=candidates)
+        cluster.wait_for_builds(job, lambda: pace.builds("Sigmoid") and pace.builds("Tanh"))
+        (finished,), held = pace.builds("Mul"), pace.builds("Sigmoid") + pace.builds("Tanh")
+        assert {build.worker_pid for build in held} == set(workers)
+
+        (lost,) = (build for build in held if build.worker_pid == finished.worker_pid)
+        workers[lost.worker_pid].kill()
+        wait_for(lambda: is_gone(lost.pid))
+        pace.go()
+        done = cluster.succeeded(job)
+
+        assert operators(pace.builds()) == sorted([*ENGINES, lost.operator])
+        report = cluster.store.jobs.report(PROJECT, job.id)
+        assert [each.options["exclude_ops"] for each in report.candidates] == others
+        assert cluster.engines(job) == [ENGINES[report.choice.candidate]]
+        assert (done.attempts, done.progress, report.timings["build"] > 0) == (1, 1, True)
+        assert cluster.succeeded(cluster.submit(**done.options)).reused_from == job.id
+
+
 def test_sigterm_lets_a_job_finish_or_hands_it_back_without_blame(tmp_path, pace):
     with running_cluster(tmp_path, max_attempts=1, worker_timeout_seconds=120) as cluster:
         hasty = cluster.start_worker(drain_seconds=0)

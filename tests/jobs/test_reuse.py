@@ -1,13 +1,13 @@
 import pytest
 
 from seamline.jobs.reuse import claim_key
-from seamline.jobs.shared_build import build_queue, build_queues
 from seamline.pipeline.source import SOURCE
 from seamline.schema.config import PipelineConfig
 from seamline.schema.job import WorkerBackend
 from seamline.schema.options import Options
+from seamline.store.dispatch import steps_queue
 from seamline.store.results import Result
-from tests.store.fixtures import PROJECT, add_dataset, add_model, enlist, finished, submit, worker_of
+from tests.store.fixtures import PROJECT, add_dataset, add_model, enlist, finished, start, submit, worker_of
 
 OTHER_OPTIONS = {
     "shapes": {"x": [1]},
@@ -52,8 +52,8 @@ def key(store):
     enlist(store, backends=("tensorrt-rtx", "op-list"))
 
     def key(project=PROJECT, model=b"model", name="a.onnx", worker=WORKER, config=None, **request):
-        submit(store, project, model_id=add_model(store, model, project, name).id, **request)
-        claim = store.queue.claim("w1")
+        job = submit(store, project, model_id=add_model(store, model, project, name).id, **request)
+        claim = start(store, job.id, "w1")
         store.results.publish(claim, Result())
         return claim_key(claim, worker, config or PipelineConfig())
 
@@ -86,18 +86,13 @@ def test_each_ingredient_changes_the_key(store, key):
 def test_workers_of_other_source_share_neither_results_nor_builds(key):
     old, new = (WORKER.model_copy(update={"versions": {SOURCE: digest}}) for digest in "ab")
     assert key(worker=old) != key(worker=new)
-    assert build_queue(old, "tensorrt-rtx") != build_queue(new, "tensorrt-rtx")
+    assert steps_queue(old) != steps_queue(new)
 
 
-def test_another_model_of_gpu_shares_only_the_builds_for_a_named_target():
-    backends = (WorkerBackend(name="tensorrt", version="10", needs_gpu=True, makes_engines=True),)
-    device = worker_of(gpu="sm89").device
-    l4, l40 = (
-        WORKER.model_copy(update={"backends": backends, "device": device.model_copy(update={"name": name})})
-        for name in ("L4", "L40")
-    )
-    assert build_queue(l4, "tensorrt") in build_queues(l4)
-    assert set(build_queues(l4)) & set(build_queues(l40)) == {build_queue(l4, "tensorrt", ("sm89",))}
+def test_a_result_without_a_gpu_does_not_answer_a_job_that_has_one(store, key):
+    without = key()
+    enlist(store, "ada", gpu="sm89")
+    assert key() != without
 
 
 def test_what_cannot_change_the_result_leaves_the_key(key):

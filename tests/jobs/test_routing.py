@@ -1,3 +1,5 @@
+import itertools
+
 from seamline.jobs.monitor import WorkerMonitor
 from tests.jobs.cluster import running_cluster
 from tests.store.fixtures import PROJECT, submit, wait_for
@@ -30,3 +32,22 @@ def test_with_no_worker_at_all_a_job_fails_after_the_stated_time(open_store):
         error = wait_for(lambda: store.jobs.get(PROJECT, job.id).error)
     assert error.code == "no_worker"
     assert "0.5 s for a worker with the backend 'tensorrt'" in error.detail
+
+
+def test_projects_take_turns_and_priority_holds_across_backends_in_one_slot(tmp_path, pace):
+    # A job that reuses a result needs no process, so each of these costs one.
+    paced, listed = (
+        pace.options() | {"kind": "plan"},
+        {"backend": "op-list", "backend_options": {"ops": ["Mul"]}, "kind": "plan"},
+    )
+    with running_cluster(tmp_path) as cluster:
+        plain = [cluster.submit(**paced) for _ in range(25)]
+        urgent = cluster.submit(**listed, priority=1)
+        last, first = cluster.submit(**paced, priority=-1), cluster.submit(**paced, priority=100)
+        quiet = cluster.submit(project="quiet", **listed, priority=-100)
+        cluster.start_worker()
+        ended = [cluster.succeeded(job) for job in (first, urgent, *plain, last)]
+
+        assert all(one.ended_at <= next.started_at for one, next in itertools.pairwise(ended))
+        # Each turn is drawn at random, so this fails once in 2 ** 27 runs.
+        assert cluster.succeeded(quiet, "quiet").started_at < ended[-1].started_at

@@ -14,6 +14,7 @@ from seamline.schema.job import Artifact, JobRequest, Worker, WorkerBackend
 from seamline.store import Store
 from seamline.store.blobs import PREFIX
 from seamline.store.results import Result
+from seamline.store.workflows import workflows
 from tests.store.backing import fresh_backing, settings_from
 
 PROJECT = "vision"
@@ -91,7 +92,12 @@ def submit(store, project=PROJECT, **request):
 
 def worker_of(id="w1", backends=("tensorrt-rtx",), gpu=None, **changes):
     now = datetime.now(UTC)
-    offers = [WorkerBackend(name=name, version="1", needs_gpu=name == "tensorrt") for name in backends]
+    offers = [
+        WorkerBackend(
+            name=name, version="1", needs_gpu=name == "tensorrt", executes_engines="tensorrt" in name
+        )
+        for name in backends
+    ]
     device = gpu and Device(name="A GPU", capability=gpu, memory_bytes=2**34, driver="13.0")
     fields = {"host": "here", "versions": {}, "slots": 1, "started_at": now, "seen_at": now}
     return Worker(id=id, backends=offers, device=device, **fields | changes)
@@ -102,6 +108,20 @@ def enlist(store, id="w1", seconds=600, **offer):
     return id
 
 
+def dequeue(store, workflow_id, worker_id):
+    """What DBOS does when it gives a workflow to a worker."""
+    c = workflows.c
+    taken = {"status": "PENDING", "executor_id": worker_id, "recovery_attempts": c.recovery_attempts + 1}
+    with store.database.write() as connection:
+        connection.execute(workflows.update().where(c.workflow_uuid == workflow_id).values(**taken))
+
+
+def start(store, job_id, worker_id=None):
+    """Take the job as a worker would."""
+    dequeue(store, job_id, worker_id := worker_id or enlist(store))
+    return store.dispatch.start(job_id, worker_id)
+
+
 def result_of(store, files, project=PROJECT):
     blobs = {name: unused_blob(store, file_of(store, content), project) for name, content in files.items()}
     return Result(artifacts=tuple(Artifact(name=name, **vars(blob)) for name, blob in blobs.items()))
@@ -109,5 +129,5 @@ def result_of(store, files, project=PROJECT):
 
 def finished(store, files, **request):
     job = submit(store, **request)
-    assert store.results.publish(store.queue.claim(enlist(store)), result_of(store, files))
+    assert store.results.publish(start(store, job.id), result_of(store, files))
     return store.jobs.get(PROJECT, job.id)

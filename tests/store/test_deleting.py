@@ -11,7 +11,16 @@ from seamline.schema.job import Artifact
 from seamline.store import ServiceSettings, Store, tables
 from seamline.store.results import Result
 from tests.store.backing import ON_SERVERS
-from tests.store.fixtures import PROJECT, add_dataset, add_model, contents, enlist, file_of, finished, submit
+from tests.store.fixtures import (
+    PROJECT,
+    add_dataset,
+    add_model,
+    contents,
+    file_of,
+    finished,
+    start,
+    submit,
+)
 
 
 def delete(store, owner, id):
@@ -26,7 +35,7 @@ def begin_upload(store, part):
 
 def test_a_job_and_its_model_leave_no_bytes(store):
     store.uploads.discard(PROJECT, begin_upload(store, b"mod").id)
-    job, claim = submit(store), store.queue.claim(enlist(store))
+    claim = start(store, (job := submit(store)).id)
     store.cache.put(PROJECT, "engine", file_of(store, b"engine"), job=job)
     store.blobs.put(PROJECT, file_of(store, b"a shared build's weights"), job_id=job.id)
     bundle = store.blobs.put(PROJECT, file_of(store, b"bundle"), job_id=job.id)

@@ -9,7 +9,7 @@ from seamline.schema.options import Options
 from seamline.schema.progress import Progress
 from seamline.store import ServiceSettings
 from seamline.store.webhooks import check_webhook
-from tests.store.fixtures import PROJECT, add_dataset, add_model, enlist, finished, result_of, submit
+from tests.store.fixtures import PROJECT, add_dataset, add_model, enlist, finished, result_of, start, submit
 
 SECRET = "whsec_" + "A" * 43 + "="
 
@@ -105,8 +105,8 @@ def test_any_text_can_be_stored_and_looked_for(store):
 def test_the_log_tells_the_whole_life_and_resumes_anywhere(store):
     enlist(store)
     job = submit(store)
-    claim = store.queue.claim("w1")
-    store.queue.log(claim.lease, [Progress(stage="build", fraction=0.5, message="Building p0."), "A note."])
+    claim = start(store, job.id)
+    store.dispatch.log(claim, [Progress(stage="build", fraction=0.5, message="Building p0."), "A note."])
     running = store.jobs.get(PROJECT, job.id)
     assert (running.stage, running.progress, running.message) == ("build", 0.5, "A note.")
     with pytest.raises(ConflictError, match="running"):

@@ -12,9 +12,15 @@ from tests.store.backing import ON_SERVERS
 from tests.store.fixtures import PROJECT, submit
 
 
+def is_in_use(_, name, kind, reflected, counterpart):
+    """DBOS has tables of its own, and revision 0006 leaves some things for the release before."""
+    return not (reflected and counterpart is None and (kind == "table" or name in ("losses", "served_at")))
+
+
 def test_the_migrations_make_the_tables_that_the_code_describes(store):
     with store.database.read() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+        context = MigrationContext.configure(connection, opts={"include_object": is_in_use})
+        assert compare_metadata(context, metadata) == []
 
 
 def test_many_may_start_at_once_on_an_empty_database(open_store):

@@ -58,14 +58,14 @@ def serve_metrics(settings: ApiSettings, registry: CollectorRegistry) -> None:
 @contextlib.contextmanager
 def running_worker(store: Store) -> Iterator[Callable[[], None]]:
     """Yields a call that lets the worker begin to drain while the API finishes its requests."""
-    from seamline.jobs.worker import Worker
+    from seamline.jobs.worker import working
 
-    worker = Worker(store)
-    worker.start()
+    worker = contextlib.ExitStack()
+    worker.enter_context(working(store))
 
     def stop() -> None:
         logger.info("Stopping. Running jobs have %g s to finish.", store.settings.drain_seconds)
-        worker.stop()
+        worker.close()
 
     drain = threading.Thread(target=stop, name="drain", daemon=True)
     try:

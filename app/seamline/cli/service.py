@@ -70,10 +70,7 @@ def worker(data_dir: DataDir = None) -> None:
 
 def migrate(data_dir: DataDir = None) -> None:
     """Bring the database's tables up to this release."""
-    from seamline.jobs.workflows import migrate_workflows
-
-    with _open_store(data_dir, auto_migrate=True) as store:
-        migrate_workflows(store)
+    _open_store(data_dir, auto_migrate=True).close()
     streams.out("The tables are up to date.")
 
 

@@ -1,215 +1,189 @@
-"""One worker's run of one job."""
+"""One worker's run of a job, or of one of its candidates."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import functools
+import itertools
 import logging
 import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from seamline.errors import (
-    DamagedFileError,
-    DiskFullError,
-    JobCancelledError,
-    QuotaError,
-    SeamlineError,
-    TimeLimitError,
-    UnavailableError,
-)
-from seamline.isolation import in_background
-from seamline.jobs.baseline import fetch_baseline
-from seamline.jobs.cluster_builder import ClusterBuilder
+from dbos import DBOS
+
+from seamline.errors import DiskFullError, JobCancelledError, QuotaError, TimeLimitError
 from seamline.jobs.context import WorkerContext
+from seamline.jobs.fleet import DesertedError
+from seamline.jobs.job_process import JobProcess, KeptProcesses
 from seamline.jobs.journal import Journal
-from seamline.jobs.retry import RetryPolicy, retry_forever
+from seamline.jobs.retry import RetryPolicy, Stop, retry_forever
 from seamline.jobs.reuse import claim_key, reuse
-from seamline.jobs.runners import Runners
-from seamline.jobs.shared_build import failure_of
-from seamline.jobs.workflows import Workflows
-from seamline.pipeline.task import Task
+from seamline.jobs.steps import failure_of
+from seamline.pipeline.entry.process import Services
+from seamline.pipeline.task import candidate_output
+from seamline.report.choice import MadeCandidate, choose, with_choice
+from seamline.report.files import RENDERINGS, write_reports
 from seamline.reuse.report import is_repeatable
+from seamline.schema.base import Frozen
 from seamline.schema.job import Artifact
-from seamline.schema.options import Options
 from seamline.schema.report import Report
-from seamline.store.metrics import Counter, Name
+from seamline.store.dispatch import Claim
+from seamline.store.metrics import Counter
 from seamline.store.objects import translated
-from seamline.store.queue import Claim
 from seamline.store.results import Result
+from seamline.store.workflows import candidate_id
 
 logger = logging.getLogger(__name__)
 
 
+class _StoredCandidate(Frozen):
+    made: MadeCandidate
+    artifacts: tuple[Artifact, ...]
+    key: str | None
+    """That of a whole result from the worker that made it."""
+    counters: tuple[Counter, ...]
+
+
 class Attempt:
-    def __init__(self, context: WorkerContext, workflows: Workflows, runners: Runners, claim: Claim) -> None:
-        self.claim = claim
-        self._context = context
-        self._store = context.store
-        self._workflows = workflows
-        self._runners = runners
-        self._cancel = threading.Event()
-        self._abandoned = threading.Event()
-        self._retrying = RetryPolicy(self._cancel, context.store.settings.outage_seconds)
-        self._lookups: collections.Counter[tuple[Name, str]] = collections.Counter()
-        self._digests: dict[Path, str] = {}
+    def __init__(self, context: WorkerContext, kept: KeptProcesses, claim: Claim, stop: Stop) -> None:
+        self._context, self._store, self._kept, self._claim = context, context.store, kept, claim
+        self._abandoned, self._cancel = stop.abandoned, stop.cancel
+        self._retrying = context.retrying(stop.cancel)
+        self._journal = Journal(context.store, claim)
+        self._key = claim_key(claim, context.worker, context.store.settings.pipeline_config())
+        self._cleanup = contextlib.ExitStack()
+        self._named = {"job_id": claim.job.id, "project": claim.project}
 
-    def abandon(self) -> None:
-        """Stop the work and publish nothing: the job was cancelled, or is for another worker to finish."""
-        self._abandoned.set()
-        self._cancel.set()
-
-    def run(self) -> None:
-        job, publish = self.claim.job, self._store.results.publish
-        logger.info("Job started.", extra={"job_id": job.id, "project": self.claim.project})
-        with contextlib.ExitStack() as cleanup, contextlib.suppress(JobCancelledError):
-            result = self._result(cleanup)
-            if self._abandoned.is_set():
-                return
-            try:
-                RetryPolicy(self._abandoned)(publish, self.claim, result)
-            except (QuotaError, DiskFullError) as error:
-                cleanup.close()
-                result = Result(error=failure_of(error))
-                retry_forever(self._abandoned)(publish, self.claim, result)
-            outcome = result.error.code if result.error else "succeeded"
-            logger.info("Job ended: %s.", outcome, extra={"job_id": job.id, "project": self.claim.project})
-
-    def _result(self, cleanup: contextlib.ExitStack) -> Result:
-        """`cleanup` runs when the result is out, so that nobody waits for it."""
-        seconds = self._store.settings.job_seconds
+    def run(self, work: Callable[[Attempt], Result | None]) -> None:
+        """Ends the job, unless `work` gives None. Cleaning up comes after that, so nobody waits for it."""
+        claim, seconds = self._claim, self._store.settings.job_seconds
         # The child's own limit covers neither the fetching nor the storing of files.
         alarm = threading.Timer(seconds, self._cancel.set)
         alarm.daemon = True
         alarm.start()
-        try:
-            with Journal(self._store, self.claim.lease) as journal:
-                return self._produce(
-                    cleanup.enter_context(self._context.workspace.folder()), journal, cleanup
-                )
-        except JobCancelledError:
-            detail = f"The job was stopped at its time limit of {seconds:g} s (SEAMLINE_JOB_SECONDS)."
-            return Result(error=failure_of(TimeLimitError(detail)))
-        except Exception as error:
-            cleanup.close()
-            return Result(error=failure_of(error))
-        finally:
-            alarm.cancel()
+        with self._cleanup:
+            try:
+                with self._journal:
+                    result = work(self)
+            except DesertedError as error:
+                hand_back = self._store.dispatch.hand_back
+                retry_forever(self._abandoned)(hand_back, claim.workflow_id, claim.worker_id, error.detail)
+                return
+            except JobCancelledError:
+                detail = f"The job was stopped at its time limit of {seconds:g} s (SEAMLINE_JOB_SECONDS)."
+                result = Result(error=failure_of(TimeLimitError(detail)))
+            except Exception as error:
+                self._cleanup.close()
+                result = Result(error=failure_of(error))
+            finally:
+                alarm.cancel()
+            if result is not None and not self._abandoned.is_set():
+                self._publish(result)
 
-    def _produce(self, folder: Path, journal: Journal, cleanup: contextlib.ExitStack) -> Result:
-        output = folder / "output"
-        output.mkdir()
-        key = claim_key(self.claim, self._context.worker, self._store.settings.pipeline_config())
-        if key is not None:
-            found = self._retrying(reuse, self._store, self.claim, key, output)
-            self._count("job", hit=found is not None)
-            if found is not None:
+    def job(self) -> Result | None:
+        """None: its candidates are in the queue, and the last of them ends it."""
+        logger.info("Job started.", extra=self._named)
+        lookups = []
+        if self._key is not None:
+            output = self._cleanup.enter_context(self._context.workspace.folder())
+            if found := self._retrying(reuse, self._store, self._claim, self._key, output):
                 earlier, report, shared = found
-                journal.add(f"Reusing the result of job {earlier}.")
-                artifacts = (*shared, *self._store_artifacts(output))
-                return Result(None, report.summary, artifacts, None, earlier, self._counters(report))
-        report = self._run_pipeline(folder, output, journal, cleanup)
-        key = key if is_repeatable(report) else None
-        return Result(
-            report.failure, report.summary, self._store_artifacts(output), key, None, self._counters(report)
+                self._journal.add(f"Reusing the result of job {earlier}.")
+                artifacts, hit = (*shared, *self._store_files(output, {})), Counter("cache_hits", "job")
+                return Result(None, report.summary, artifacts, None, earlier, (hit, *_stages(report)))
+            lookups.append(Counter("cache_misses", "job"))
+        with self._process() as (process, services):
+            if process.task.options.chooses and process.task.options.kind == "compile":
+                count = process.runner.count_candidates(process.task, **services)
+                self._retrying(self._store.dispatch.add_candidates, self._claim, count)
+                return None
+            report = process.runner.run(process.task, **services)
+        artifacts = self._store_files(process.task.output, process.digests)
+        return _result(report, artifacts, self._key, [*lookups, *process.take_lookups()])
+
+    def candidate(self, number: int, count: int) -> Result | None:
+        """None: other candidates are still to come."""
+        if not DBOS.get_all_events(self._claim.workflow_id):
+            DBOS.set_event("made", self._make(number).model_dump_json())
+        events = (DBOS.get_all_events(candidate_id(self._claim.job.id, n)) for n in reversed(range(count)))
+        made = [
+            _StoredCandidate.model_validate_json(each["made"]) for each in itertools.takewhile(bool, events)
+        ]
+        return self._choose(made[::-1]) if len(made) == count else None
+
+    def _make(self, number: int) -> _StoredCandidate:
+        with self._process() as (process, services):
+            made = process.runner.make_candidate(process.task, number, **services)
+        artifacts = self._store_files(candidate_output(process.task.workspace, number), process.digests)
+        return _StoredCandidate(
+            made=made, artifacts=artifacts, key=self._key, counters=process.take_lookups()
         )
 
-    def _run_pipeline(
-        self, folder: Path, output: Path, journal: Journal, cleanup: contextlib.ExitStack
-    ) -> Report:
-        job, project, store = self.claim.job, self.claim.project, self._store
-        options = Options.parse(job.options)
-        runner = cleanup.enter_context(self._runners.lend())
-        # This ends any build that the job began and then did not need.
-        cleanup.callback(self._cancel.set)
-        offers = self._context.worker.backends
-        if options.kind == "compile" and any(
-            o.makes_engines for o in offers if o.name in options.all_backends
-        ):
-            self._context.compilers.prepare(project)
-        calibration = job.calibration_dataset_id
-        self._retrying(store.blobs.link, project, job.model_id, folder / "model")
-        task = Task(
-            model=folder / "model",
-            samples=self._fetch(job.dataset_id, folder / "samples") if job.dataset_id else None,
-            dataset=self._retrying(store.datasets.get, project, job.dataset_id) if job.dataset_id else None,
-            calibration=self._fetch(calibration, folder / "calibration") if calibration else None,
-            calibration_dataset=self._retrying(store.datasets.get, project, calibration)
-            if calibration
-            else None,
-            options=options,
-            output=output,
-            workspace=folder / "work",
-            model_name=job.model_name,
-            job_id=job.id,
-            labels=job.labels,
-            source_sha256=job.model_id,
-            baseline=self._retrying(fetch_baseline, store, project, job, folder / "baseline"),
-            config=store.settings.pipeline_config(),
+    def _choose(self, candidates: list[_StoredCandidate]) -> Result:
+        choice = choose([each.made.result for each in candidates])
+        chosen = candidates[choice.candidate]
+        stored = {artifact.name: artifact for artifact in chosen.artifacts}
+        if "report.json" not in stored:
+            return Result(error=chosen.made.result.failure)
+        self._journal.add(choice.detail)
+        own = self._retrying(self._store.blobs.read, self._claim.project, stored["report.json"].sha256)
+        report = with_choice(Report.model_validate_json(own), [each.made for each in candidates], choice)
+        output = self._cleanup.enter_context(self._context.workspace.folder())
+        write_reports(report, output)
+        artifacts = (
+            *(a for a in chosen.artifacts if a.name not in RENDERINGS),
+            *self._store_files(output, {}),
         )
-        task.workspace.mkdir()
-        builder = ClusterBuilder(self._context, self._workflows, self.claim, self._cancel, journal.add)
-        check = in_background(self._check, job.model_id, task.model)
-        try:
-            return runner.run(
-                task,
-                on_progress=journal.add,
-                builder=builder,
-                cache=self if options.cache else None,
-                cancel=self._cancel,
-                on_digest=self._digests.__setitem__,
-            )
-        finally:
-            # Whatever came of a damaged model, the damage is the cause.
-            check.result()
+        key = chosen.key if all(each.key == chosen.key for each in candidates) else None
+        lookups = [counter for each in candidates for counter in each.counters]
+        return _result(report, artifacts, key, lookups + [Counter("cache_misses", "job")] * bool(chosen.key))
 
-    def _check(self, sha256: str, path: Path) -> None:
-        try:
-            self._retrying(self._store.blobs.check, self.claim.project, sha256, path)
-        except DamagedFileError:
-            self._cancel.set()
-            raise
+    @contextlib.contextmanager
+    def _process(self) -> Iterator[tuple[JobProcess, Services]]:
+        process = self._kept.take(self._claim) or JobProcess(self._context, self._claim, self._cancel)
+        finish = process.close
+        self._cleanup.callback(lambda: finish())
+        with process.serving(self._claim, self._journal, self._cancel) as services:
+            yield process, services
+        if process.task.options.chooses:
+            finish = functools.partial(self._kept.keep, process)
 
-    def get(self, key: str, into: Path) -> bool:
-        """The pipeline's cache. A damaged or unreachable entry costs a build, never the job."""
+    def _publish(self, result: Result) -> None:
+        publish = self._store.results.publish
         try:
-            hit = self._store.cache.get(self.claim.project, key, into)
-        except SeamlineError as error:
-            logger.warning("The cache could not be read: %s", error, extra={"job_id": self.claim.job.id})
-            hit = False
-        self._count("pipeline", hit=hit)
-        return hit
-
-    def put(self, key: str, source: Path) -> None:
-        with contextlib.suppress(UnavailableError, DiskFullError):
-            self._store.cache.put(
-                self.claim.project, key, source, self._digests.get(source), job=self.claim.job
+            ended = RetryPolicy(self._abandoned)(publish, self._claim, result)
+        except (QuotaError, DiskFullError) as error:
+            self._cleanup.close()
+            result = Result(error=failure_of(error))
+            ended = retry_forever(self._abandoned)(publish, self._claim, result)
+        if ended:
+            logger.info(
+                "Job ended: %s.", result.error.code if result.error else "succeeded", extra=self._named
             )
 
-    def _fetch(self, sha256: str, into: Path) -> Path:
-        self._retrying(self._store.blobs.fetch, self.claim.project, sha256, into)
-        return into
-
-    def _store_artifacts(self, output: Path) -> tuple[Artifact, ...]:
+    def _store_files(self, folder: Path, digests: dict[Path, str]) -> tuple[Artifact, ...]:
         def put(path: Path) -> Artifact:
-            known = self._digests.get(path)
+            project, id = self._claim.project, self._claim.job.id
             blob = self._retrying(
-                self._store.blobs.put, self.claim.project, path, known, job_id=self.claim.job.id, final=True
+                self._store.blobs.put, project, path, digests.get(path), job_id=id, final=True
             )
             return Artifact(name=path.name, size=blob.size, sha256=blob.sha256)
 
         # A link could lead to any file that this process may read.
         with translated():
-            files = [path for path in output.iterdir() if path.is_file() and not path.is_symlink()]
+            files = [path for path in folder.iterdir() if path.is_file() and not path.is_symlink()]
         with ThreadPoolExecutor(4, thread_name_prefix="artifact") as threads:
             return tuple(threads.map(put, files))
 
-    def _count(self, cache: str, *, hit: bool) -> None:
-        self._lookups["cache_hits" if hit else "cache_misses", cache] += 1
 
-    def _counters(self, report: Report) -> tuple[Counter, ...]:
-        lookups = (Counter(name, label, count) for (name, label), count in self._lookups.items())
-        return (
-            *lookups,
-            *(Counter("stage_seconds", stage, 1, spent) for stage, spent in report.timings.items()),
-        )
+def _result(
+    report: Report, artifacts: tuple[Artifact, ...], key: str | None, lookups: list[Counter]
+) -> Result:
+    key = key if is_repeatable(report) else None
+    return Result(report.failure, report.summary, artifacts, key, None, (*lookups, *_stages(report)))
+
+
+def _stages(report: Report) -> list[Counter]:
+    return [Counter("stage_seconds", stage, 1, spent) for stage, spent in report.timings.items()]

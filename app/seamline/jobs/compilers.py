@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import JsonValue
 
 from seamline.errors import JobCancelledError
 from seamline.isolation.cores import usable_cores
 from seamline.pipeline.build.local import MOST_AT_ONCE, LocalBuilder, worth_building_at_once
+from seamline.pipeline.execution.local import run_on_gpu
 from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.config import PipelineConfig
+from seamline.schema.execution import GpuResult
 from seamline.schema.job import Worker
 
 
@@ -50,6 +55,13 @@ class Compilers:
     def build(self, project: str, request: BuildRequest, cancel: threading.Event) -> BuildResult:
         with self._lent(project, cancel) as builder:
             return builder.build([request], cancel=cancel)[0]
+
+    def execute(
+        self, project: str, work: Mapping[str, JsonValue], folder: Path, cancel: threading.Event
+    ) -> GpuResult:
+        """In a compiler's process, so that no build uses the GPU meanwhile."""
+        with self._lent(project, cancel) as builder:
+            return run_on_gpu(builder.child, work, folder, self._config, cancel)
 
     def close(self) -> None:
         with self._returned:

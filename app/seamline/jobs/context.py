@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from seamline.jobs.compilers import Compilers
+from seamline.jobs.retry import RetryPolicy
+from seamline.jobs.runners import Runners
 from seamline.jobs.workspace import Workspace
 from seamline.schema.job import Worker
 from seamline.store import Store
@@ -17,5 +19,7 @@ class WorkerContext:
     worker: Worker
     workspace: Workspace
     compilers: Compilers
-    halted: threading.Event = field(default_factory=threading.Event)
-    """Set when the time for draining is over."""
+    runners: Runners
+
+    def retrying(self, cancel: threading.Event) -> RetryPolicy:
+        return RetryPolicy(cancel, self.store.settings.outage_seconds)

@@ -10,24 +10,24 @@ from seamline.errors import DiskFullError, UnavailableError
 from seamline.jobs.routine import Routine
 from seamline.schema.progress import Progress
 from seamline.store import Store
-from seamline.store.queue import Lease
+from seamline.store.dispatch import Claim
 
 _MAX_UNWRITTEN = 1000
 
 
 class Journal:
-    def __init__(self, store: Store, lease: Lease) -> None:
+    def __init__(self, store: Store, claim: Claim) -> None:
         self._store = store
-        self._lease = lease
+        self._claim = claim
         self._lines: collections.deque[Progress | str] = collections.deque()
         self._writer = Routine("job's log", self._write, seconds=1)
 
     def __enter__(self) -> Self:
-        self._writer.start()
+        self._writer.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._writer.stop()
+        self._writer.__exit__()
         with contextlib.suppress(UnavailableError, DiskFullError):
             self._write()
 
@@ -38,6 +38,6 @@ class Journal:
 
     def _write(self) -> None:
         if lines := tuple(self._lines.copy()):
-            self._store.queue.log(self._lease, lines)
+            self._store.dispatch.log(self._claim, lines)
             for _ in lines:
                 self._lines.popleft()

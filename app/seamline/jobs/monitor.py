@@ -1,4 +1,4 @@
-"""Taking back the jobs of dead workers, and reviewing those that wait."""
+"""Noticing dead workers, which DBOS does not, and reviewing the jobs that wait."""
 
 from __future__ import annotations
 
@@ -16,34 +16,29 @@ BEATS_PER_TIMEOUT = 5
 class WorkerMonitor:
     """Each worker has one. An API process without a worker runs its own, for the time when none is alive."""
 
-    def __init__(self, store: Store, also: Callable[[bool], None] | None = None) -> None:
-        """`also` joins each turn, and is told whether a worker's silence may be taken for its death."""
+    def __init__(self, store: Store, recover: Callable[[set[str]], None] | None = None) -> None:
+        """`recover` has DBOS queue the workflows of dead workers again, which only a worker can."""
         self._store = store
-        self._also = also
+        self._recover = recover
         self._timeout = store.settings.worker_timeout_seconds
         self._connected_since = self._last_contact = -math.inf
         self._routine = Routine("worker monitor", self._turn, self._timeout / BEATS_PER_TIMEOUT)
 
     def __enter__(self) -> Self:
-        self.start()
+        self._routine.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
-
-    def start(self) -> None:
-        self._routine.start()
-
-    def stop(self) -> None:
-        self._routine.stop()
+        self._routine.__exit__()
 
     def _turn(self) -> None:
         trust_silence = self._in_touch()
-        self._store.queue.take_back_from_dead(trust_silence=trust_silence)
+        dead = self._store.review.note_lost_workers(trust_silence=trust_silence)
+        if dead and self._recover is not None:
+            self._recover(dead)
+        self._store.review.match_workflows()
         if trust_silence:
-            self._store.queue.review_waiting()
-        if self._also is not None:
-            self._also(trust_silence)
+            self._store.review.review_waiting()
 
     def _in_touch(self) -> bool:
         """After an outage everyone looks dead. Others get a whole timeout to show that they are not."""

@@ -20,6 +20,18 @@ logger = logging.getLogger(__name__)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 
 
+class Stop:
+    def __init__(self) -> None:
+        self.cancel = threading.Event()
+        """Ends the work."""
+        self.abandoned = threading.Event()
+        """Nothing is to be published either: the job has ended, or is for another worker to finish."""
+
+    def set(self) -> None:
+        self.abandoned.set()
+        self.cancel.set()
+
+
 @dataclass(frozen=True)
 class RetryPolicy:
     """Calls a function again while it meets an outage, for `seconds` or until `stop` is set."""

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from seamline.errors import DamagedFileError, NotFoundError
+from seamline.pipeline.source import digest
 from seamline.report.files import RENDERINGS, write_reports
 from seamline.reuse.key import result_key
 from seamline.reuse.report import reused_report
@@ -14,16 +15,17 @@ from seamline.schema.job import Artifact, Worker
 from seamline.schema.options import Options
 from seamline.schema.report import Report
 from seamline.store import Store
-from seamline.store.queue import Claim
+from seamline.store.dispatch import Claim
 
 
 def claim_key(claim: Claim, worker: Worker, config: PipelineConfig) -> str | None:
-    """Covers the project, model, samples and options, and all that is particular to this worker."""
+    """Covers project, model, samples and options, and what is particular to this worker and its GPUs."""
     if claim.request_key is None:
         return None
     used = Options.parse(claim.job.options).all_backends
     backends = {backend.name: backend.version for backend in worker.backends if backend.name in used}
-    return result_key(claim.request_key, worker.versions, backends, worker.device, config)
+    request = digest(claim.request_key, {target: gpu.model_dump() for target, gpu in claim.devices.items()})
+    return result_key(request, worker.versions, backends, worker.device, config)
 
 
 def reuse(store: Store, claim: Claim, key: str, output: Path) -> tuple[str, Report, list[Artifact]] | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable
+from typing import Self
 
 from seamline.errors import UnavailableError
 
@@ -21,13 +22,14 @@ class Routine:
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
-    def start(self) -> None:
+    def __enter__(self) -> Self:
         self._thread.start()
+        return self
 
     def wake(self) -> None:
         self._woken.set()
 
-    def stop(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._stopped = True
         self.wake()
         if self._thread.is_alive():

@@ -1,7 +1,4 @@
-"""Work that any fitting worker may do, as DBOS workflows: shared builds, webhooks and sweeps.
-
-DBOS queues them, runs each once, and gives a dead worker's to another. Whole jobs are placed by
-`store.queue` instead: a DBOS queue can neither take turns among projects nor share slots with another.
+"""All that a worker does, as DBOS workflows. DBOS queues them, and gives a dead worker's to another.
 
 A workflow's name, arguments and steps are stored. To change them, add a workflow with a new name.
 """
@@ -10,68 +7,61 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from dbos import DBOS, SetEnqueueOptions, SetWorkflowID
 from dbos import error as dbos_error
 
-from seamline.errors import ConflictError
+from seamline.errors import ConflictError, DiskFullError, JobCancelledError, UnavailableError
+from seamline.jobs.attempt import Attempt
 from seamline.jobs.context import WorkerContext
-from seamline.jobs.retry import retry_forever
-from seamline.jobs.shared_build import build_queues, run_shared_build
+from seamline.jobs.job_process import KeptProcesses
+from seamline.jobs.retry import Stop, retry_forever
+from seamline.jobs.steps import Order, run_step
 from seamline.jobs.webhooks import deliver
-from seamline.store import Store
-from seamline.store.builds import BuildId
 from seamline.store.database import outages
+from seamline.store.dispatch import jobs_queue, steps_queue
 from seamline.store.migrate import OUTDATED
+from seamline.store.results import Result
 from seamline.store.sweep import sweep
+from seamline.store.workflows import APPLICATION, MAINTENANCE, VERSION
 
 T = TypeVar("T")
 
-# Pinned, because DBOS hands a workflow only to workers with the version that enqueued it.
-_VERSION = "1"
-_MAINTENANCE_QUEUE = "chores"  # The name is stored with queued workflows.
+logger = logging.getLogger(__name__)
 
 
-class _Halted(BaseException):
-    """Passes DBOS by, so that the step is left unrecorded for another worker, as after a crash."""
-
-
-def migrate_workflows(store: Store) -> None:
-    """DBOS keeps tables of its own, in the same database."""
-    with outages():
-        DBOS.migrate(_url(store))
-
-
-def _url(store: Store) -> str:
-    return store.database.url.render_as_string(hide_password=False)
+class _Left(BaseException):
+    """Passes DBOS by, so that the workflow is left unfinished for another worker, as after a crash."""
 
 
 class Workflows:
     """DBOS has one instance per process, so a process has one worker."""
 
     def __init__(self, context: WorkerContext) -> None:
-        self._context = context
-        self._store = context.store
-        self._build_queues = build_queues(context.worker)
-        self._registered: set[str] = set()
+        self._context, self._store, self._id = context, context.store, context.worker.id
+        self._queues = (jobs_queue(context.worker), steps_queue(context.worker))
+        self._running: dict[Stop, str] = {}
+        self._in_slots: set[Stop] = set()
+        self._takes_work = self._is_halted = False
+        self._kept = KeptProcesses()
+        self._after_loss = threading.Lock()
         self._webhooks_started: set[str] = set()
         self._sweep_started = -1
-        self._steps_running = 0
-        self._step_ended = threading.Condition()
         # With a handler of its own, DBOS leaves its records to the service's logging.
         logging.getLogger("dbos").addHandler(logging.NullHandler())
         DBOS(
             config={
-                "name": "seamline",
-                "application_version": _VERSION,
-                "executor_id": context.worker.id,
-                "system_database_url": _url(self._store),
-                "run_migrations": self._store.settings.auto_migrate,
+                "name": APPLICATION,
+                "application_version": VERSION,
+                "executor_id": self._id,
+                "system_database_url": self._store.database.full_url,
+                "db_engine_kwargs": self._store.database.worker_engine_options,
+                "run_migrations": False,
                 "sys_db_pool_size": 6,
                 "sys_db_idle_transaction_timeout_sec": self._store.settings.worker_timeout_seconds / 3,
                 "use_listen_notify": False,
@@ -79,109 +69,167 @@ class Workflows:
             }
         )
         self._define()
-        DBOS.listen_queues([_MAINTENANCE_QUEUE, *self._build_queues])
+        DBOS.listen_queues([MAINTENANCE, *self._queues])
 
     def _define(self) -> None:
-        context, store = self._context, self._store
-        retrying = retry_forever(context.halted)
+        @DBOS.workflow(name="job", max_recovery_attempts=None)
+        def job() -> None:
+            self._step(self._attempt, Attempt.job)
 
-        @DBOS.workflow(name="build")
-        def build(project: str, job_id: str, key: str) -> None:
-            self._step("build", run_shared_build, context, BuildId(project, job_id, key))
+        @DBOS.workflow(name="candidate", max_recovery_attempts=None)
+        def candidate(number: int, count: int) -> None:
+            self._step(self._attempt, lambda attempt: attempt.candidate(number, count))
+
+        @DBOS.workflow(name="step", max_recovery_attempts=None)
+        def step(order: str) -> str | None:
+            return self._step(self._run_step, order)
+
+        @DBOS.workflow(name="finished step")
+        def finished_step(outcome: str) -> str:
+            """Keeps the outcome of a step that its job's own worker did."""
+            return outcome
 
         @DBOS.workflow(name="webhook")
-        def webhook(job_id: str, attempt: int) -> None:
-            pause = self._step("deliver", retrying, deliver, store, job_id, attempt)
-            if pause is not None:
+        def webhook(id: str, attempt: int) -> None:
+            def send(stop: Stop) -> float | None:
+                return retry_forever(stop.abandoned)(deliver, self._store, id, attempt)
+
+            if (pause := self._step(send, name="deliver")) is not None:
                 with SetEnqueueOptions(delay_seconds=pause):
-                    self._enqueue_webhook(job_id, attempt + 1)
+                    self._enqueue_webhook(id, attempt + 1)
 
         @DBOS.workflow(name="sweep")
         def sweep_all() -> None:
-            self._step("sweep", sweep, store)
-            self._step("forget", _forget_old_workflows)
+            self._step(lambda _: sweep(self._store), name="sweep")
 
-        self._build, self._webhook, self._sweep = build, webhook, sweep_all
+        self._webhook, self._sweep = webhook, sweep_all
 
     def start(self) -> None:
+        slots, register = self._context.worker.slots, self._store.workflows.client.register_queue
         with outages():
+            register(MAINTENANCE, worker_concurrency=16)
+            # A limit for each partition is what has DBOS take turns among them, and a partition is a project.
+            limits = {"worker_concurrency": slots, "partition_worker_concurrency": slots}
+            register(self._queues[0], polling_interval_sec=0.1, **limits)  # type: ignore[arg-type]
+            register(self._queues[1], polling_interval_sec=0.25, worker_concurrency=1)
+            self._store.dispatch.route(self._context.worker)
             try:
                 DBOS.launch()
             except dbos_error.DBOSInitializationError as error:
                 if self._store.settings.auto_migrate:
                     raise
                 raise ConflictError(OUTDATED) from error
-            DBOS.register_queue(_MAINTENANCE_QUEUE, worker_concurrency=16)
+        self._takes_work = True
 
-    def stop(self) -> None:
-        """Call it when the worker is halted."""
-        DBOS.destroy(destroy_registry=True)
-        self.wait_until_idle(10)
+    def stop(self, seconds: float) -> None:
+        """Take no more work, give what is running `seconds`, and hand the rest back."""
+        self._takes_work = False
+        DBOS.destroy(
+            destroy_registry=True, workflow_completion_timeout_sec=math.ceil(seconds) if self._running else 0
+        )
+        self._is_halted = True
+        for stop in list(self._running):
+            stop.set()
+        with contextlib.suppress(UnavailableError):
+            for id in self._store.dispatch.held(self._id):
+                self._store.dispatch.hand_back(id, self._id, "Its worker is stopping.")
+        deadline = time.monotonic() + 10
+        while self._running and time.monotonic() < deadline:
+            time.sleep(0.05)
+        self._kept.close_ended(lambda _: False)
 
-    def wait_until_idle(self, seconds: float) -> None:
-        with self._step_ended:
-            self._step_ended.wait_for(lambda: not self._steps_running, seconds)
+    def watch(self) -> None:
+        """Stop what was cancelled or given to another worker, and fill free slots."""
+        # Read first: DBOS has given this worker whatever had begun by then.
+        running = {stop: id for stop, id in dict(self._running).items() if id.startswith("job_")}
+        held = self._store.dispatch.held(self._id) if running else set()
+        for stop in (stop for stop, id in running.items() if id not in held):
+            stop.set()
+        if self._takes_work:
+            if len(self._in_slots) < self._context.worker.slots:
+                self._store.dispatch.route(self._context.worker)
+            for queue in self._queues:
+                DBOS.wake_queue(queue)
+        self._kept.close_ended(self._store.dispatch.is_open)
+        self._context.workspace.remove_step_folders(
+            lambda job: (
+                any(id.startswith(job) for id in list(self._running.values()))
+                or self._store.dispatch.is_open(job)
+            )
+        )
 
-    def enqueue_build(self, queue: str, id: BuildId) -> None:
-        if queue not in self._registered:
-            DBOS.register_queue(queue, worker_concurrency=1, polling_interval_sec=0.5)
-            self._registered.add(queue)
-        with SetWorkflowID(f"build {id.job_id} {id.key}"):
-            DBOS.enqueue_workflow(queue, self._build, id.project, id.job_id, id.key)
-
-    def look_for_work(self) -> None:
+    def start_maintenance(self) -> None:
         """Start what is due. Every worker does, and the ids make one workflow of each."""
         untried = set(self._store.deliveries.untried())
-        for job_id in untried - self._webhooks_started:
-            self._enqueue_webhook(job_id, 1)
-            DBOS.wake_queue(_MAINTENANCE_QUEUE)
+        for id in untried - self._webhooks_started:
+            self._enqueue_webhook(id, 1)
+            DBOS.wake_queue(MAINTENANCE)
         self._webhooks_started = untried
         seconds = self._store.settings.sweep_seconds
         if (period := int(time.time() // seconds * seconds)) != self._sweep_started:
             with SetWorkflowID(f"sweep {period}"):
-                DBOS.enqueue_workflow(_MAINTENANCE_QUEUE, self._sweep)
+                DBOS.enqueue_workflow(MAINTENANCE, self._sweep)
             self._sweep_started = period
-        for queue in self._build_queues:
-            DBOS.wake_queue(queue)
 
-    def recover(self, trust_silence: bool) -> None:
-        pending = DBOS.list_workflows(status="PENDING", load_input=False, load_output=False)
-        others = {one.executor_id for one in pending if one.executor_id} - {self._context.worker.id}
-        if others and (dead := self._store.workers.dead(others, trust_silence=trust_silence)):
-            DBOS.recover_workflows(sorted(dead))
+    def recover(self, dead: set[str]) -> None:
+        DBOS.recover_workflows(sorted(dead - {self._id}))
 
-    def _enqueue_webhook(self, job_id: str, attempt: int) -> None:
-        with SetWorkflowID(f"webhook {job_id} {attempt}"):
-            DBOS.enqueue_workflow(_MAINTENANCE_QUEUE, self._webhook, job_id, attempt)
+    def _enqueue_webhook(self, id: str, attempt: int) -> None:
+        with SetWorkflowID(f"webhook {id} {attempt}"):
+            DBOS.enqueue_workflow(MAINTENANCE, self._webhook, id, attempt)
 
-    def _step(self, name: str, function: Callable[..., T], *arguments: Any) -> T:
-        def run() -> T:
-            with self._counted():
-                return function(*arguments)
+    def _attempt(self, stop: Stop, work: Callable[[Attempt], Result | None]) -> None:
+        id, dispatch, retrying = str(DBOS.workflow_id), self._store.dispatch, retry_forever(stop.abandoned)
+        self._in_slots.add(stop)
+        try:
+            losses = _losses()
+            # Jobs that lost a worker together go on apart, so that only the one at fault fails.
+            with self._after_loss if losses else contextlib.nullcontext():
+                if claim := retrying(dispatch.start, id, self._id, losses):
+                    Attempt(self._context, self._kept, claim, stop).run(work)
+                else:
+                    retrying(dispatch.hand_back, id, self._id)
+        finally:
+            self._in_slots.remove(stop)
+        # Before the slot is free, so that DBOS chooses among all that waits.
+        with contextlib.suppress(UnavailableError, DiskFullError):
+            dispatch.route(self._context.worker)
+
+    def _run_step(self, stop: Stop, order: str) -> str | None:
+        if DBOS.workflow_id not in retry_forever(stop.abandoned)(self._store.dispatch.held, self._id):
+            return None
+        return run_step(
+            self._context, Order.model_validate_json(order), _losses(), stop.cancel
+        ).model_dump_json()
+
+    def _step(self, function: Callable[..., T], *arguments: Any, name: str = "run") -> T | None:
+        """`function` is given a `Stop` first."""
+
+        def run() -> T | None:
+            stop, result = Stop(), None
+            self._running[stop] = str(DBOS.workflow_id)
+            try:
+                with contextlib.suppress(JobCancelledError):
+                    result = None if self._is_halted else function(stop, *arguments)
+                status = None if self._is_halted else DBOS.get_workflow_status(str(DBOS.workflow_id))
+            except Exception:
+                if not self._is_halted:
+                    logger.exception("The workflow %s failed.", DBOS.workflow_id)
+                    raise
+            finally:
+                del self._running[stop]
+            if (
+                self._is_halted
+                or status is None
+                or (status.status, status.executor_id) != ("PENDING", self._id)
+            ):
+                raise _Left
+            return result
 
         return DBOS.run_step({"name": name}, run)
 
-    @contextlib.contextmanager
-    def _counted(self) -> Iterator[None]:
-        with self._step_ended:
-            self._steps_running += 1
-        try:
-            yield
-        finally:
-            with self._step_ended:
-                self._steps_running -= 1
-                self._step_ended.notify_all()
-            if self._context.halted.is_set():
-                raise _Halted
 
-
-def _forget_old_workflows() -> None:
-    """Those that ended a day ago, and builds for which no worker came in a month."""
-    now = datetime.now(UTC)
-    filters: list[dict[str, Any]] = [
-        {"completed_before": (now - timedelta(days=1)).isoformat()},
-        {"name": "build", "end_time": (now - timedelta(days=30)).isoformat()},
-    ]
-    for old in filters:
-        while batch := DBOS.list_workflows(**old, limit=500, load_input=False, load_output=False):
-            DBOS.delete_workflows([one.workflow_id for one in batch])
+def _losses() -> int:
+    """How many workers were lost while they ran this workflow."""
+    status = DBOS.get_workflow_status(str(DBOS.workflow_id))
+    return ((status and status.recovery_attempts) or 1) - 1

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from seamline.store import Store
@@ -25,6 +26,7 @@ class Workspace:
         self._lock = os.open(unnamed / "lock", os.O_CREAT | os.O_RDWR, 0o600)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         unnamed.rename(self._folder)
+        self._fetched: dict[str, dict[str, str]] = {}
 
     @contextlib.contextmanager
     def folder(self) -> Iterator[Path]:
@@ -34,6 +36,16 @@ class Workspace:
             yield path
         finally:
             shutil.rmtree(path, ignore_errors=True)
+
+    def step_folder(self, job_id: str) -> tuple[Path, dict[str, str]]:
+        """It lasts from one step of a job to the next, with a record of the blobs in it, by name."""
+        (self._folder / job_id).mkdir(exist_ok=True)
+        return self._folder / job_id, self._fetched.setdefault(job_id, {})
+
+    def remove_step_folders(self, is_needed: Callable[[str], bool]) -> None:
+        for job_id in itertools.filterfalse(is_needed, list(self._fetched)):
+            del self._fetched[job_id]
+            shutil.rmtree(self._folder / job_id, ignore_errors=True)
 
     def remove_dead_workers(self) -> None:
         """The kernel frees a dead process's lock, so its jobs need not wait for its silence."""

@@ -164,11 +164,11 @@ def open_job(
     return job, flat
 
 
-def job_for_candidate(job: Job, number: int, folder: Path, log: JobLog) -> Job:
-    """It writes only into `folder`, and its artifacts into `output` there."""
+def job_for_candidate(job: Job, number: int, output: Path, log: JobLog) -> Job:
+    """It writes its artifacts into `output`, and all else into the folder above that."""
     options = job.candidates[number].options
-    (output := folder / "output").mkdir(parents=True)
-    task = job.task.model_copy(update={"options": options, "output": output, "workspace": folder})
+    output.mkdir(parents=True)
+    task = job.task.model_copy(update={"options": options, "output": output, "workspace": output.parent})
     backends = _backends(with_export_needs(options), task)
     return replace(job, task=task, options=options, log=log, backends=backends, candidates=())
 

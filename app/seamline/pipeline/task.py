@@ -55,6 +55,11 @@ class Task(Frozen):
         return with_gates(report, gates, self.baseline.report)
 
 
+def candidate_output(workspace: Path, number: int) -> Path:
+    """The folder of a candidate's artifacts. The one above it is the candidate's workspace."""
+    return workspace / f"candidate-{number}" / "output"
+
+
 class Builder(Protocol):
     def build(self, requests: Sequence[BuildRequest]) -> list[BuildResult]:
         """Build independent requests, in any order or at once. The results are in the requests' order."""

@@ -11,6 +11,7 @@ from pydantic import JsonValue
 from seamline.report import wording
 from seamline.report.diff import figures
 from seamline.schema.accuracy import OutputAccuracy
+from seamline.schema.base import Frozen
 from seamline.schema.report import CandidateResult, Choice, Failure, Report
 
 _SIZE_SLACK = _BITS_SLACK = 1.05
@@ -19,6 +20,20 @@ _SHARE_SLACK = 0.01
 _BITS_BESIDE_WEIGHTS = 16
 
 _Order = Callable[[CandidateResult], float]
+
+
+class MadeCandidate(Frozen):
+    result: CandidateResult
+    timings: dict[str, float]
+    """By stage, with the shared work that it was the first in its process to need."""
+
+
+def with_choice(report: Report, made: Sequence[MadeCandidate], choice: Choice) -> Report:
+    """The chosen candidate's report as the job's."""
+    stages = dict.fromkeys(stage for each in made for stage in each.timings)
+    timings = {stage: round(sum(each.timings.get(stage, 0) for each in made), 3) for stage in stages}
+    results = tuple(each.result for each in made)
+    return report.model_copy(update={"candidates": results, "choice": choice, "timings": timings})
 
 
 def name_of(options: Mapping[str, JsonValue]) -> str:

@@ -45,8 +45,12 @@ def moment(seconds: float) -> datetime:
 class Database:
     def __init__(self, settings: ServiceSettings) -> None:
         self.url = _url(settings)
+        self.full_url = self.url.render_as_string(hide_password=False)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self.engine = _sqlite_engine(self.url) if self.is_sqlite else _postgres_engine(self.url, settings)
+        # What DBOS writes on a worker is not flushed either: see `write`.
+        unflushed = [(lambda connection, _: connection.execute("PRAGMA synchronous = NORMAL"), "connect")]
+        self.worker_engine_options = {"pool_events": unflushed} if self.is_sqlite else {}
         # SQLite has writers sleep and try again. Within a process, a lock passes the turn on at once.
         self._turn_to_write = threading.RLock() if self.is_sqlite else contextlib.nullcontext()
 
@@ -68,6 +72,13 @@ class Database:
                 connection.exec_driver_sql(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN")
             yield connection
+
+    def rows(self, query: sa.Executable) -> list[Any]:
+        with self.read() as connection:
+            return list(connection.execute(query))
+
+    def scalars(self, query: sa.Executable) -> list[Any]:
+        return [row[0] for row in self.rows(query)]
 
     def insert(self, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
         """An INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
@@ -109,7 +120,7 @@ def _sqlite_engine(url: sa.URL) -> sa.Engine:
     def prepare(connection: sqlite3.Connection, _: Any) -> None:
         connection.execute("PRAGMA foreign_keys = ON")
 
-    return engine
+    return engine.execution_options(schema_translate_map={"dbos": None})
 
 
 def _postgres_engine(url: sa.URL, settings: ServiceSettings) -> sa.Engine:

@@ -13,7 +13,7 @@ from seamline.schema.report import Failure
 from seamline.store.database import Now, moment
 from seamline.store.metrics import Counter, Metrics
 from seamline.store.signals import WORK, Signals
-from seamline.store.tables import builds, job_blobs, job_events, jobs, webhook_deliveries
+from seamline.store.tables import job_blobs, job_events, jobs, webhook_deliveries
 
 ACTIVE = jobs.c.state.in_(("queued", "running"))
 
@@ -68,8 +68,7 @@ class History:
             connection, which, "state", message, state=state, ended_at=Now(), waiting_for=None, **changes
         )
         if row is not None:
-            for table in (builds, job_blobs):
-                connection.execute(table.delete().where(table.c.job_id == row.id))
+            connection.execute(job_blobs.delete().where(job_blobs.c.job_id == row.id))
             due = webhook_deliveries.update().where(webhook_deliveries.c.job_id == row.id)
             connection.execute(due.values(state="pending"))
             self._signals.send(connection, WORK)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from seamline.errors import ConflictError, NotFoundError, choices
+from seamline.errors import ConflictError, DiskFullError, NotFoundError, UnavailableError, choices
 from seamline.schema.job import Artifact, Delivery, Event, Job, JobRequest, Page, State
 from seamline.schema.options import Kind
 from seamline.schema.report import Report
@@ -80,7 +81,11 @@ class Jobs:
         """The job ends at once, and its worker then stops the work. An ended job stays as it is."""
         with self._database.write() as connection:
             self._history.end(connection, _is(project, id), "cancelled", "Cancelled.")
-        return self.get(project, id)
+        job = self.get(project, id)
+        # A workflow that is left in its queue ends as soon as it starts.
+        with contextlib.suppress(UnavailableError, DiskFullError):
+            self._submissions.workflows.cancel_waiting(id)
+        return job
 
     def delete(self, project: str, id: str) -> None:
         """Remove an ended job with its log and artifacts."""

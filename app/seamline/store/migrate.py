@@ -6,9 +6,10 @@ import fcntl
 from pathlib import Path
 
 import sqlalchemy as sa
+from dbos import DBOS
 
 from seamline.errors import ConflictError
-from seamline.store.database import Database
+from seamline.store.database import Database, outages
 
 MIGRATIONS = Path(__file__).with_name("migrations")
 OUTDATED = "The database's tables are missing or from an older release. Run `seamline migrate`."
@@ -16,14 +17,18 @@ OUTDATED = "The database's tables are missing or from an older release. Run `sea
 
 def migrate(database: Database) -> None:
     """Safe to run from many processes at once."""
-    if _is_current(database):
+    is_current = _is_current(database)
+    if database.is_sqlite and not is_current:
+        _use_wal(database)
+    # First, so that wherever our tables are current, those of DBOS are there too.
+    with outages():
+        DBOS.migrate(database.full_url)
+    if is_current:
         return
     # Alembic takes longer to import than all the rest of a start that has nothing to migrate.
     from alembic import command
     from alembic.config import Config
 
-    if database.is_sqlite:
-        _use_wal(database)
     config = Config()
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     with database.write() as connection:

@@ -1,4 +1,4 @@
-"""What a piece of work needs of a worker, and which workers have it."""
+"""What a job needs of the workers, and which of them have it."""
 
 from __future__ import annotations
 
@@ -6,25 +6,27 @@ from collections.abc import Sequence
 from typing import Self
 
 from seamline.schema.base import Frozen
-from seamline.schema.job import Worker
+from seamline.schema.job import Worker, WorkerBackend
 from seamline.schema.options import Options
 
 
 class Needs(Frozen):
     backends: tuple[str, ...]
     targets: tuple[str, ...] = ()
-    prefers_gpu: bool = False
+    execution: bool = False
+    """A gate can pass only if the engines are executed."""
+    gpu_model: str | None = None
+    """Where no target says so, what makes all of a job's candidates use one kind of GPU."""
 
     @classmethod
     def of(cls, options: Options) -> Self:
         gates = options.gates
         executed = gates.engines_executed or gates.min_verification_level == "engine"
-        measured = executed or bool(gates.max_latency_ms or gates.min_speedup)
         builds = options.kind == "compile"
         return cls(
             backends=tuple(sorted(options.all_backends)),
             targets=options.targets if builds else (),
-            prefers_gpu=builds and (measured or options.chooses),
+            execution=builds and bool(executed or gates.max_latency_ms or gates.min_speedup),
         )
 
     @property
@@ -33,41 +35,51 @@ class Needs(Frozen):
         return "+".join(self.backends) + ("@" + ",".join(self.targets) if self.targets else "")
 
     def takers(self, workers: Sequence[Worker]) -> list[Worker]:
-        """The workers that may start this work now."""
-        able = self._able(workers)
-        if self._missing_targets(able):
-            return []
-        if self.targets:
-            able = [w for w in able if not self._builds_on_gpu(w) or _capability(w) in self.targets]
-        if self.prefers_gpu:
-            # Without a GPU the job still runs, and its gate says what it lacked.
-            fitting = [w for w in able if w.device and (not self.targets or _capability(w) in self.targets)]
-            return fitting or able
-        return able
+        """The workers that may start the job now. Those without a GPU come first, since they cost less."""
+        takers = [
+            worker
+            for worker in self._able(workers)
+            if not self._missing(worker, workers)
+            and (not self._builds_on_gpu(worker) or worker in self.gpus(worker, workers).values())
+        ]
+        return sorted(takers, key=lambda worker: worker.device is not None)
+
+    def gpus(self, worker: Worker, workers: Sequence[Worker]) -> dict[str, Worker]:
+        """By target, or under '', whose GPU serves the job when `worker` runs it."""
+        offers = self._offers(worker)
+        found: dict[str, Worker] = {}
+        for other in (worker, *self._able(workers)) if self._uses_gpu(worker) else ():
+            alike = (other.versions, self._offers(other)) == (worker.versions, offers)
+            if alike and other.device and self.gpu_model in (None, other.device.name):
+                found.setdefault(other.device.capability if self.targets else "", other)
+        return {target: found[target] for target in self.targets or ("",) if target in found}
 
     def lack(self, workers: Sequence[Worker]) -> str | None:
-        """What no live worker offers, in words; None if the work can start."""
-        able = self._able(workers)
+        """What no live worker offers, in words; None if the job can start."""
         names = " and ".join(f"'{name}'" for name in self.backends)
         wanted = f"a worker with the backend{'s' if len(self.backends) > 1 else ''} {names}"
-        if not able:
+        if not (able := self._able(workers)):
             return wanted
-        if missing := self._missing_targets(able):
+        if not (missing := min((self._missing(worker, workers) for worker in able), key=len)):
+            return None
+        if self.targets:
             return f"{wanted} and a GPU of compute capability {', and one of '.join(missing)}"
-        return None
+        return f"{wanted} and {f'the GPU {self.gpu_model}' if self.gpu_model else 'a GPU'}"
 
     def _able(self, workers: Sequence[Worker]) -> list[Worker]:
-        return [w for w in workers if not w.draining and {b.name for b in w.backends} >= set(self.backends)]
+        return [w for w in workers if not w.draining and len(self._offers(w)) == len(self.backends)]
+
+    def _offers(self, worker: Worker) -> set[WorkerBackend]:
+        return {backend for backend in worker.backends if backend.name in self.backends}
 
     def _builds_on_gpu(self, worker: Worker) -> bool:
-        return any(backend.needs_gpu for backend in worker.backends if backend.name in self.backends)
+        return any(backend.needs_gpu for backend in self._offers(worker))
 
-    def _missing_targets(self, able: Sequence[Worker]) -> list[str]:
-        """A backend that needs a GPU builds only for the one that it runs on."""
-        if not all(self._builds_on_gpu(worker) for worker in able):
-            return []
-        return [target for target in self.targets if target not in map(_capability, able)]
+    def _uses_gpu(self, worker: Worker) -> bool:
+        return any(backend.needs_gpu or backend.executes_engines for backend in self._offers(worker))
 
-
-def _capability(worker: Worker) -> str | None:
-    return worker.device.capability if worker.device else None
+    def _missing(self, worker: Worker, workers: Sequence[Worker]) -> list[str]:
+        """The targets whose GPU the job cannot do without, and that `worker` would not find."""
+        required = self._builds_on_gpu(worker) or (self.execution and self._uses_gpu(worker))
+        found = self.gpus(worker, workers)
+        return [target for target in self.targets or ("",) if required and target not in found]

@@ -50,7 +50,7 @@ class Projects:
 
     def charge(self, connection: sa.Connection, project: str, size: int) -> int:
         """Add to the project's stored bytes and return them. Holds its row until the commit."""
-        insert = self._database.insert(projects).values(project=project, stored_bytes=size, served_at=0)
+        insert = self._database.insert(projects).values(project=project, stored_bytes=size)
         upsert = insert.on_conflict_do_update(
             index_elements=["project"], set_={"stored_bytes": projects.c.stored_bytes + size}
         )

@@ -9,10 +9,10 @@ import sqlalchemy as sa
 from seamline.schema.job import Artifact
 from seamline.schema.report import Failure, Summary
 from seamline.store.database import Database
+from seamline.store.dispatch import Claim
 from seamline.store.history import History
 from seamline.store.metrics import Counter
 from seamline.store.projects import Projects
-from seamline.store.queue import Claim
 from seamline.store.tables import artifacts, jobs
 
 
@@ -35,8 +35,8 @@ class Results:
     _projects: Projects
 
     def publish(self, claim: Claim, result: Result) -> bool:
-        """The state and all artifacts appear in one commit. False: the lease is gone, and nothing changed."""
-        holds = claim.lease.holds
+        """The state and all artifacts appear in one commit. False: the claim is gone, and nothing changed."""
+        holds = claim.holds
         with self._database.write(durable=False) as connection:
             if connection.scalar(sa.select(jobs.c.id).where(holds).with_for_update()) is None:
                 return False

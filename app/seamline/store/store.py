@@ -12,9 +12,9 @@ from seamline.errors import InputError, SeamlineError, UnavailableError
 from seamline.store import disk
 from seamline.store.audit import Audit
 from seamline.store.blobs import Blobs
-from seamline.store.builds import Builds
 from seamline.store.cache import Cache
 from seamline.store.database import Database
+from seamline.store.dispatch import Dispatch
 from seamline.store.history import History
 from seamline.store.jobs import Jobs
 from seamline.store.keys import Keys
@@ -22,8 +22,8 @@ from seamline.store.metrics import Metrics
 from seamline.store.migrate import check_schema, migrate
 from seamline.store.objects import Objects, translated
 from seamline.store.projects import Projects
-from seamline.store.queue import Queue
 from seamline.store.results import Results
+from seamline.store.review import Review
 from seamline.store.settings import ServiceSettings
 from seamline.store.signals import Signals
 from seamline.store.sources import Datasets, Models
@@ -31,6 +31,7 @@ from seamline.store.submissions import Submissions
 from seamline.store.uploads import Uploads
 from seamline.store.webhooks import Deliveries
 from seamline.store.workers import Workers
+from seamline.store.workflows import Workflows
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class Store:
         self._reserve = Path(f"{database.url.database}.reserve") if database.is_sqlite else None
         self.objects = Objects(settings)
         self.signals = Signals(database)
+        self.workflows = Workflows(database)
         self.metrics = Metrics(database)
         self.workers = Workers(database)
         self.projects = projects = Projects(database, settings)
@@ -63,12 +65,12 @@ class Store:
         self.audit = Audit(database)
         history = History(self.signals, self.metrics)
         submissions = Submissions(
-            settings, database, self.signals, history, projects, self.models, self.datasets
+            settings, database, self.signals, history, projects, self.models, self.datasets, self.workflows
         )
         self.jobs = Jobs(database, blobs, projects, history, submissions)
-        self.queue = Queue(settings, database, self.signals, history, self.metrics, self.workers)
+        self.dispatch = Dispatch(database, self.signals, history, self.metrics, self.workflows)
+        self.review = Review(settings, database, history, self.workers, self.workflows)
         self.results = Results(database, history, projects)
-        self.builds = Builds(database, self.signals)
         self.cache = Cache(database, blobs)
         self.deliveries = Deliveries(database)
 
@@ -125,4 +127,5 @@ class Store:
 
     def close(self) -> None:
         self.signals.close()
+        self.workflows.client.destroy()
         self.database.close()

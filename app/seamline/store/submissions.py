@@ -25,6 +25,7 @@ from seamline.store.sources import Datasets, Models
 from seamline.store.tables import idempotency_keys, job_labels, jobs, webhook_deliveries
 from seamline.store.webhooks import check_webhook
 from seamline.store.workers import live_workers
+from seamline.store.workflows import Workflows
 
 _MAX_KEY_LENGTH = 255
 
@@ -49,6 +50,7 @@ class Submissions:
     projects: Projects
     models: Models
     datasets: Datasets
+    workflows: Workflows
 
     def submit(self, project: str, request: JobRequest, actor: str, key: str | None) -> Submission:
         if key is not None and not 0 < len(key) <= _MAX_KEY_LENGTH:
@@ -78,14 +80,14 @@ class Submissions:
             self.datasets.use(connection, project, dataset_id)
         self._check_quotas(connection, project)
 
-        # Ids sort by time, so they order the queue and the pages without telling how many jobs there are.
+        # Ids sort by time, so they order the pages without telling how many jobs there are.
         id = f"job_{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
         needs = Needs.of(options)
         row = {
             **request.model_dump(
                 include={"kind", "model_id", "dataset_id", "calibration_dataset_id", "priority"}
             ),
-            **dict.fromkeys(("progress", "attempts", "losses", "events"), 0),
+            **dict.fromkeys(("progress", "attempts", "events"), 0),
             "id": id,
             "project": project,
             "state": "queued",
@@ -100,6 +102,7 @@ class Submissions:
             "submitted_by": actor,
         }
         connection.execute(jobs.insert().values(created_at=Now()), row)
+        self.workflows.enqueue_job(connection, project, id, request.priority)
         owner = {"job_id": id, "project": project}
         if request.labels:
             labels = [{**owner, "name": name, "value": value} for name, value in request.labels.items()]

@@ -6,7 +6,6 @@ import contextlib
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -14,9 +13,11 @@ from seamline.errors import ConflictError, NotFoundError
 from seamline.store import tables
 from seamline.store.blobs import PREFIX
 from seamline.store.database import Now
+from seamline.store.history import ACTIVE
 from seamline.store.settings import DAY
 from seamline.store.store import Store
 from seamline.store.tables import blobs, cache_entries, jobs
+from seamline.store.workflows import OF_JOB, workflows
 
 _SIGNALS_KEPT = 10_000
 
@@ -30,6 +31,7 @@ def sweep(store: Store) -> None:
     old = now - settings.retention_days * DAY
     _sweep_jobs_and_sources(store, old)
     _sweep_cache(store, old)
+    _sweep_workflows(store, now - DAY)
     newest_signal = sa.select(sa.func.max(tables.signals.c.id)).scalar_subquery()
     for table, expired in (
         (tables.uploads, tables.uploads.c.updated_at < now - settings.upload_retention_seconds),
@@ -44,9 +46,14 @@ def sweep(store: Store) -> None:
     _remove_older(settings.scratch_dir.iterdir(), now - settings.upload_retention_seconds)
 
 
-def _rows(store: Store, query: sa.Executable) -> list[Any]:
-    with store.database.read() as connection:
-        return list(connection.execute(query))
+def _sweep_workflows(store: Store, old: float) -> None:
+    c = workflows.c
+    unsent = (c.name == "webhook") & c.completed_at.is_(None)
+    query = sa.select(c.workflow_uuid).where(
+        c.created_at < old * 1000, ~unsent, ~sa.exists().where(OF_JOB, ACTIVE)
+    )
+    while batch := store.database.scalars(query.limit(500)):
+        store.workflows.client.delete_workflows(batch)
 
 
 def _sweep_jobs_and_sources(store: Store, old: float) -> None:
@@ -57,7 +64,7 @@ def _sweep_jobs_and_sources(store: Store, old: float) -> None:
         (store.models, tables.models, tables.models.c.used_at < old),
         (store.datasets, tables.datasets, tables.datasets.c.used_at < old),
     ):
-        for project, id in _rows(store, sa.select(table.c.project, table.c.id).where(expired)):
+        for project, id in store.database.rows(sa.select(table.c.project, table.c.id).where(expired)):
             # Deleting refuses what an unfinished job needs, and what a release keeps.
             with contextlib.suppress(ConflictError, NotFoundError):
                 owner.delete(project, id)
@@ -77,7 +84,7 @@ def _sweep_cache(store: Store, old: float) -> None:
 def _sweep_objects(store: Store, old: float) -> None:
     """What a writer left when it died before its row was committed, or in mid-write."""
     for batch in store.objects.older_than(old, PREFIX):
-        known = _rows(store, sa.select(blobs.c.location).where(blobs.c.location.in_(batch)))
+        known = store.database.rows(sa.select(blobs.c.location).where(blobs.c.location.in_(batch)))
         for location in set(batch) - {row.location for row in known}:
             store.objects.delete(location)
     if store.objects.folder is not None:

@@ -56,7 +56,6 @@ projects = sa.Table(
     metadata,
     _text("project", key=True),
     _integer("stored_bytes"),
-    _real("served_at"),
 )
 
 blobs = sa.Table(
@@ -119,7 +118,6 @@ jobs = sa.Table(
     _real("waiting_since", null=True),
     _text("worker_id", null=True),
     _integer("attempts"),
-    _integer("losses"),
     _integer("events"),
     _text("error_code", null=True),
     _text("error_detail", null=True),
@@ -172,18 +170,6 @@ artifacts = sa.Table(
     _integer("size"),
     _holds_blob(),
     sa.Index(None, "project", "sha256"),
-)
-
-# The builds of a job that has not ended. A finished one outlives the worker that asked for it.
-builds = sa.Table(
-    "builds",
-    metadata,
-    _job_id(),
-    _text("key", key=True),
-    _text("project"),
-    _text("order", null=True),
-    _integer("starts"),
-    _text("outcome", null=True),
 )
 
 # Blobs that a job needs until it ends.

@@ -9,7 +9,8 @@ import sqlalchemy as sa
 
 from seamline.schema.job import Worker
 from seamline.store.database import Database, Now, moment
-from seamline.store.tables import jobs, workers
+from seamline.store.tables import workers
+from seamline.store.workflows import PENDING, TAKES_SLOT, workflows
 
 _DESCRIBED = {"host", "versions", "backends", "device", "slots"}
 
@@ -46,7 +47,7 @@ class Workers:
 
 
 def live_workers(connection: sa.Connection) -> tuple[Worker, ...]:
-    running = sa.select(sa.func.count()).where(jobs.c.state == "running", jobs.c.worker_id == workers.c.id)
+    running = sa.select(sa.func.count()).where(PENDING, TAKES_SLOT, workflows.c.executor_id == workers.c.id)
     query = sa.select(workers, running.scalar_subquery().label("running")).where(workers.c.expires_at > Now())
     return tuple(
         Worker(

@@ -7,21 +7,28 @@ import gc
 import re
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
 
 from seamline.collector import starting_up
 from seamline.errors import ChildError, InvalidDatasetError, InvalidModelError, SeamlineError
-from seamline.isolation import Child, ask_parent, in_background
+from seamline.isolation import Child, in_background
 from seamline.isolation.memory import HUGE_PAGES
+from seamline.pipeline.entry.parent import Parent
 from seamline.pipeline.task import Builder, Cache, Gpus, Task
-from seamline.schema.build import BuildRequest, BuildResult
+from seamline.report.choice import MadeCandidate
+from seamline.schema.build import BuildRequest
 from seamline.schema.config import PipelineConfig
 from seamline.schema.description import DatasetDescription, Inspection
-from seamline.schema.execution import GpuRequest, GpuResult
+from seamline.schema.execution import GpuRequest
 from seamline.schema.progress import Progress
 from seamline.schema.report import Report
+
+if TYPE_CHECKING:
+    from seamline.pipeline.entry.candidates import CandidateMaker
+
+T = TypeVar("T")
 
 _SHA256 = re.compile("[0-9a-f]{64}")
 
@@ -42,6 +49,18 @@ def inspect_dataset(path: Path, config: PipelineConfig) -> DatasetDescription:
             raise InvalidDatasetError(f"The dataset could not be read. {error.detail}") from None
 
 
+class Services(TypedDict, total=False):
+    """`builder`, `cache` and `gpus` are called on other threads. An unneeded build may outlast its job."""
+
+    on_progress: Callable[[Progress], None] | None
+    builder: Builder | None
+    cache: Cache | None
+    gpus: Gpus | None
+    cancel: threading.Event | None
+    on_digest: Callable[[Path, str], None] | None
+    """Hears the SHA-256 of files that will not change again."""
+
+
 class Runner:
     """A child process for one task. It warms up from the moment it is made, so make it early."""
 
@@ -58,23 +77,23 @@ class Runner:
     def close(self) -> None:
         self._child.close()
 
-    def run(
-        self,
-        task: Task,
-        *,
-        on_progress: Callable[[Progress], None] | None = None,
-        builder: Builder | None = None,
-        cache: Cache | None = None,
-        gpus: Gpus | None = None,
-        cancel: threading.Event | None = None,
-        on_digest: Callable[[Path, str], None] | None = None,
-    ) -> Report:
+    def run(self, task: Task, **services: Unpack[Services]) -> Report:
         """Write the task's artifacts and return its report.
 
         A failed verification or gate is the report's `failure`. Anything else raises a `SeamlineError`.
-        `builder`, `cache` and `gpus` are called on threads of their own, and a build that turned out not to
-        be needed may outlast this call. `on_digest` hears the SHA-256 of files that will not change again.
         """
+        return self._call(_run, task, services)
+
+    def count_candidates(self, task: Task, **services: Unpack[Services]) -> int:
+        return self._call(_count_candidates, task, services)
+
+    def make_candidate(self, task: Task, number: int, **services: Unpack[Services]) -> MadeCandidate:
+        """Into `candidate_output`. It shares work with those that this runner made before."""
+        return self._call(_make_candidate, task, services, number)
+
+    def _call(self, function: Callable[..., T], task: Task, services: Services, *arguments: Any) -> T:
+        builder, cache, gpus = services.get("builder"), services.get("cache"), services.get("gpus")
+        on_progress, on_digest = services.get("on_progress"), services.get("on_digest")
 
         def answer(question: Any) -> Any:
             match question:
@@ -92,9 +111,11 @@ class Runner:
                     on_digest(Path(path), sha256)
             return None
 
-        shared = (builder is not None, cache is not None, gpus is not None)
-        seconds = task.config.job_seconds
-        return self._child.call(_run, task, *shared, seconds=seconds, answer=answer, cancel=cancel)
+        parent = Parent(builder is not None, cache is not None, gpus is not None)
+        seconds, cancel = task.config.job_seconds, services.get("cancel")
+        return self._child.call(
+            function, task, parent, *arguments, seconds=seconds, answer=answer, cancel=cancel
+        )
 
 
 def _confined(path: Path, task: Task) -> Path:
@@ -122,26 +143,7 @@ def _confined_gpu_request(data: Any, task: Task) -> GpuRequest:
 # The rest runs in the child.
 
 
-class _Parent:
-    """The builder, the cache and the GPUs that the parent was handed."""
-
-    def build(self, requests: Sequence[BuildRequest]) -> list[BuildResult]:
-        return list(ask_parent(["build", [request.model_dump(mode="json") for request in requests]]))
-
-    def call(self, request: GpuRequest) -> GpuResult:
-        return GpuResult.model_validate(ask_parent(["gpu", request.model_dump(mode="json")]))
-
-    def get(self, key: str, into: Path) -> bool:
-        return bool(ask_parent(["get", key, str(into)]))
-
-    def put(self, key: str, source: Path) -> None:
-        ask_parent(["put", key, str(source)])
-
-    def report(self, progress: Progress) -> None:
-        ask_parent(["progress", progress.model_dump(mode="json")])
-
-    def tell_digest(self, path: Path, sha256: str) -> None:
-        ask_parent(["digest", str(path), sha256])
+_makers: list[CandidateMaker] = []
 
 
 @functools.cache
@@ -159,22 +161,37 @@ def _warm(config: PipelineConfig) -> None:
     warm()
 
 
-def _run(task: Task, shared_builder: bool, shared_cache: bool, shared_gpus: bool) -> Report:
+def _run(task: Task, parent: Parent) -> Report:
     from seamline.pipeline.run import run
 
     if task.options.kind == "plan":
         # The process ends with its task, and a plan makes little garbage.
         gc.disable()
-    parent = _Parent()
     return run(
         task,
         _local_builder(task.config),
-        builder=parent if shared_builder else None,
-        cache=parent if shared_cache else None,
-        gpus=parent if shared_gpus else None,
+        builder=parent.builder,
+        cache=parent.cache,
+        gpus=parent.gpus,
         on_progress=parent.report,
         on_digest=parent.tell_digest,
     )
+
+
+def _maker(task: Task, parent: Parent) -> CandidateMaker:
+    from seamline.pipeline.entry.candidates import CandidateMaker
+
+    if not _makers:
+        _makers.append(CandidateMaker(task, _local_builder(task.config), parent))
+    return _makers[0]
+
+
+def _count_candidates(task: Task, parent: Parent) -> int:
+    return _maker(task, parent).count
+
+
+def _make_candidate(task: Task, parent: Parent, number: int) -> MadeCandidate:
+    return _maker(task, parent).make(number)
 
 
 def _inspect_model(path: Path, workspace: Path, config: PipelineConfig) -> Inspection:

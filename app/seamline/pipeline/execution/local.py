@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -53,14 +54,20 @@ class LocalGpu:
 
     def call(self, request: GpuRequest) -> GpuResult:
         with self._turn, tempfile.TemporaryDirectory(dir=self._workspace) as made:
-            folder = Path(made)
-            for name, path in request.inputs.items():
-                (folder / name).hardlink_to(path)
-            result = run_on_gpu(self._child, request.work, folder, self._config)
-            for name, path in request.outputs.items():
-                if (folder / name).exists():
-                    (folder / name).replace(path)
-            return result
+            return call_in_folder(request, Path(made), partial(run_on_gpu, self._child, config=self._config))
+
+
+def call_in_folder(
+    request: GpuRequest, folder: Path, run: Callable[[Mapping[str, JsonValue], Path], GpuResult]
+) -> GpuResult:
+    """For a GPU on the machine that has the request's files. `folder` is empty."""
+    for name, path in request.inputs.items():
+        (folder / name).hardlink_to(path)
+    result = run(request.work, folder)
+    for name, path in request.outputs.items():
+        if (folder / name).exists():
+            (folder / name).replace(path)
+    return result
 
 
 # The rest runs in the child.

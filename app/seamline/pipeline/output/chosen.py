@@ -17,6 +17,7 @@ from seamline.errors import (
     NotFullyCompiledError,
 )
 from seamline.pipeline.job import Job, job_for_candidate
+from seamline.pipeline.task import candidate_output
 from seamline.report.choice import name_of, result_of
 from seamline.report.files import write_reports
 from seamline.schema.report import CandidateResult, Choice, Failure, Report
@@ -43,17 +44,17 @@ class Attempt:
 
 def attempt(job: Job, number: int, make: Callable[[Job], Report]) -> Attempt:
     own, began = job.candidates[number].own, time.monotonic()
-    folder = job.task.workspace / f"candidate-{number}"
+    output = candidate_output(job.task.workspace, number)
     log = job.log.for_candidate(name_of(own), number, len(job.candidates))
     made: Report | Failure
     try:
-        made = make(job_for_candidate(job, number, folder, log))
+        made = make(job_for_candidate(job, number, output, log))
     except _OF_ONE_CANDIDATE as error:
         made = Failure.of(error)
     result = result_of(own, made, time.monotonic() - began)
     if result.failure is not None:
         log.say(f"It does not serve. {result.failure.detail[:300]}")
-    return Attempt(result, made if isinstance(made, Report) else None, folder / "output")
+    return Attempt(result, made if isinstance(made, Report) else None, output)
 
 
 def publish(job: Job, attempts: Sequence[Attempt], choice: Choice) -> Report:
