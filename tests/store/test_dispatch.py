@@ -116,6 +116,7 @@ def test_a_stale_worker_can_neither_log_nor_publish_nor_hand_back(store):
     enlist(store, "frozen", seconds=-1)
     assert not store.review.note_lost_workers(trust_silence=False), "silence proves nothing after an outage"
     assert store.review.note_lost_workers(trust_silence=True) == {"frozen"}
+    assert (store.jobs.get(PROJECT, job.id).state, workflow(store, job.id).status) == ("queued", "ENQUEUED")
     fresh = start(store, job.id)
 
     assert (store.dispatch.held("frozen"), store.dispatch.held("w1")) == (set(), {job.id})

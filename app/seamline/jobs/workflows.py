@@ -145,11 +145,10 @@ class Workflows:
         held = self._store.dispatch.held(self._id) if running else set()
         for stop in (stop for stop, id in running.items() if id not in held):
             stop.set()
-        if self._takes_work:
-            if len(self._in_slots) < self._context.worker.slots:
-                self._store.dispatch.route(self._context.worker)
-            for queue in self._queues:
-                DBOS.wake_queue(queue)
+        if self._takes_work and len(self._in_slots) < self._context.worker.slots:
+            self._store.dispatch.route(self._context.worker)
+        for queue in self._queues if self._takes_work else ():
+            DBOS.wake_queue(queue)
         self._kept.close_ended(self._store.dispatch.is_open)
         self._context.workspace.remove_step_folders(
             lambda job: (

@@ -171,14 +171,20 @@ class Dispatch:
     def is_open(self, job_id: str) -> bool:
         return bool(self._database.rows(sa.select(jobs.c.id).where(jobs.c.id == job_id, ACTIVE)))
 
-    def hand_back(self, workflow_id: str, worker_id: str, cause: str | None = None) -> None:
-        """Queue it again, and count no lost worker. DBOS's `resume_workflow` would forget earlier ones."""
+    def hand_back(self, workflow_id: str, worker_id: str, cause: str = "", *, lost: bool = False) -> None:
+        """Queue it again. DBOS's attempt counts only if `lost`. `cause` is for the job's log."""
         c, which = workflows.c, owned(workflow_id, worker_id)
         update = workflows.update().where(PENDING, c.workflow_uuid == workflow_id, c.executor_id == worker_id)
-        waiting = {"status": "ENQUEUED", "owner_xid": None, "recovery_attempts": c.recovery_attempts - 1}
-        queue = sa.case((TAKES_SLOT, UNROUTED), else_=c.queue_name)
+        update = update.values(
+            status="ENQUEUED",
+            owner_xid=None,
+            recovery_attempts=c.recovery_attempts - (0 if lost else 1),
+            queue_name=sa.case((TAKES_SLOT, UNROUTED), else_=c.queue_name),
+        )
         part = workflow_id.partition(" ")[2]
         with self._database.write(durable=False) as connection:
+            # Locked first, so that of two monitors the second finds the workflow gone.
+            connection.execute(sa.select(jobs.c.id).where(which).with_for_update(of=jobs))
             if connection.scalar(sa.select(jobs.c.id).where(which)) is None:
                 return
             if cause and part.startswith("candidate"):
@@ -187,5 +193,5 @@ class Dispatch:
                 )
             elif cause and not part:
                 self._history.record(connection, which, "state", f"{cause} Queued again.", **QUEUED_AGAIN)
-            connection.execute(update.values(queue_name=queue, **waiting))
+            connection.execute(update)
             self._signals.send(connection, WORK)

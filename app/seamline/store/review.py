@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from seamline.errors import NoWorkerError, SeamlineError, WorkerLostError
 from seamline.schema.report import Failure
 from seamline.store.database import Database, Now
-from seamline.store.dispatch import QUEUED_AGAIN, owned
+from seamline.store.dispatch import QUEUED_AGAIN, Dispatch, owned
 from seamline.store.history import ACTIVE, History
 from seamline.store.needs import Needs
 from seamline.store.settings import ServiceSettings
@@ -26,9 +26,10 @@ class Review:
     _history: History
     _workers: Workers
     _workflows: Workflows
+    _dispatch: Dispatch
 
     def note_lost_workers(self, *, trust_silence: bool) -> set[str]:
-        """Tell their jobs. Returns the dead workers that have workflows, which DBOS is then to recover."""
+        """Queue their jobs again. Returns those that had workflows, the rest of which DBOS is to recover."""
         running = self._database.rows(sa.select(workflows).where(PENDING))
         dead = self._workers.dead({row.executor_id for row in running}, trust_silence=trust_silence)
         limit = self._settings.max_attempts
@@ -37,14 +38,9 @@ class Review:
             "It may need more memory than they have: look at their logs, and at SEAMLINE_MEMORY_BYTES."
         )
         for row in (row for row in running if row.executor_id in dead and row.name in ("job", "candidate")):
-            which = owned(row.workflow_uuid, row.executor_id)
             if row.recovery_attempts >= limit:
-                self._fail(which, WorkerLostError(detail))
-            elif row.name == "job":
-                which &= jobs.c.worker_id == row.executor_id
-                with self._database.write() as connection:
-                    message = "Its worker was lost. Queued again."
-                    self._history.record(connection, which, "state", message, **QUEUED_AGAIN)
+                self._fail(owned(row.workflow_uuid, row.executor_id), WorkerLostError(detail))
+            self._dispatch.hand_back(row.workflow_uuid, row.executor_id, "Its worker was lost.", lost=True)
         return dead
 
     def match_workflows(self) -> None:

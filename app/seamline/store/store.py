@@ -69,7 +69,7 @@ class Store:
         )
         self.jobs = Jobs(database, blobs, projects, history, submissions)
         self.dispatch = Dispatch(database, self.signals, history, self.metrics, self.workflows)
-        self.review = Review(settings, database, history, self.workers, self.workflows)
+        self.review = Review(settings, database, history, self.workers, self.workflows, self.dispatch)
         self.results = Results(database, history, projects)
         self.cache = Cache(database, blobs)
         self.deliveries = Deliveries(database)
