@@ -261,6 +261,14 @@ def test_a_result_may_be_an_output_twice_feed_a_node_and_be_captured():
     assert result.kept == {"if": "Control flow stays in FP32."}
 
 
+def test_control_flow_is_the_reason_also_where_its_result_is_large():
+    text = """g (float[2,64] x, bool c) => (float[2,64] y) {
+        [if] y = If(c) <then_branch = t () => (float[2,64] p) { p = Abs(x) },
+                        else_branch = e () => (float[2,64] q) { q = Neg(x) }> }"""
+    result = lowered(partition(text), cases=[{"x": X * 1e5, "c": np.array(True)}])
+    assert result.kept == {"if": "Control flow stays in FP32."}
+
+
 def chain_with_cancellation():
     """Adding 1000 and taking it away again loses all digits after the point, in three nodes of 43."""
     steps = [f"t{index + 1} = Neg(t{index})" for index in range(40)]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
-from seamline.graph.edges import name_of
+from seamline.graph.edges import bodies, name_of
 from seamline.graph.simplify.flatten import flatten
 from seamline.pipeline.planning.partitions import Lowered
 from seamline.pipeline.precision.evidence import Evidence, Feeds, RangeCase
@@ -168,7 +168,8 @@ def _triage(
     kept, allowed = {}, {}
     for node in filter(computes_floats, model.graph):
         name = name_of(node)
-        verdict = reasons.get(name) or slots(node, opset, half)
+        # No range would let control flow be lowered, so none is given as the reason.
+        verdict = (not bodies(node) and reasons.get(name)) or slots(node, opset, half)
         if opset < half.first_opset:
             kept[name] = f"Opset {opset} has no {half.label}, and the partition could not be converted."
         elif isinstance(verdict, str):
