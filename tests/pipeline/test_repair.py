@@ -75,6 +75,18 @@ def test_a_combination_that_fails_only_in_fp16_is_rewritten_everywhere_and_stays
     assert (report.precision.achieved, report.precision.kept_fp32) == ("fp16", ())
 
 
+def test_a_rule_that_mended_an_error_is_applied_to_the_next_partition_without_a_search(faulty):
+    text = (
+        "m (float[4] x) => (float[4] y) { a = Sin(x) b = Sub(a, x) c = Tanh(b) d = Cos(c) [s] y = Sub(d, x) }"
+    )
+    result = faulty(text, together=["Sub"], apart=["Tanh", "Cos"])
+    first, second = result.report.repairs
+    assert (first.action, first.reproducer) == ("rewrite", "reproducer-1.onnx")
+    assert (second.action, second.nodes, second.builds, second.reproducer) == ("rewrite", ("s",), 0, None)
+    assert (result.report.summary.engines, result.reasons) == (2, {})
+    result.check({"x": noise(4)})
+
+
 def test_a_partition_that_is_only_too_large_is_halved(faulty):
     result = faulty(most_nodes=5, how="memory")
     assert [len(nodes) for nodes in result.accelerated] == [4, 5]

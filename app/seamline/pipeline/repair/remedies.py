@@ -57,6 +57,20 @@ def give_up(fault: EngineFault, nodes: Sequence[ir.Node], *, is_spent: bool = Fa
     return _ban(nodes, Refusal("repair_budget", spent)) if is_spent else _ban(nodes, _refusal(fault.result))
 
 
+def repeat_rewrite(name: str, trials: Trials) -> tuple[Remedy, Sequence[ir.Node]] | None:
+    """A rule that mended the same error in another partition, with the nodes that it replaces in this one."""
+    partition = trials.fault.partition
+    names = tuple(name_of(inner) for node in partition.group.nodes for inner in with_nested(node))
+    rules = [rule for rule in rules_for(trials.job, "failed") if rule.name == name]
+    _, applied = partition.analysed.rewritten(trials.job, rules, set(names))
+    if not applied:
+        return None
+    replaced = {node for each in applied for node in each.replaced}
+    nodes = [n for n in partition.group.nodes if not replaced.isdisjoint(map(name_of, with_nested(n)))]
+    detail = f"Applied the rule {name} to the partition, as for the same error before. {rules[0].summary}"
+    return Remedy(action="rewrite", detail=detail, rule=name, rewritten=names), nodes
+
+
 def _raise_precision(cause: Cause, trials: Trials) -> Remedy | None:
     partition = trials.fault.partition
     if not (partition.lowered and trials.passes(partition.analysed, cause.nodes, lowered=False)):

@@ -24,8 +24,8 @@ from seamline.pipeline.planning.placement import Constraints, Placement, place, 
 from seamline.pipeline.reference.runs import Reference
 from seamline.pipeline.repair.locate import locate
 from seamline.pipeline.repair.records import RepairCache, RepairRecord, reproducer
-from seamline.pipeline.repair.remedies import choose, give_up
-from seamline.pipeline.repair.trials import Budget, BudgetSpentError, Trials
+from seamline.pipeline.repair.remedies import choose, give_up, repeat_rewrite
+from seamline.pipeline.repair.trials import Budget, BudgetSpentError, Trials, is_same_error
 from seamline.schema.report import Repair
 
 _MOST_REPRODUCERS = 20
@@ -57,9 +57,7 @@ class Repairer:
         for finding in candidate.findings:
             match finding:
                 case EngineFault():
-                    records.append(
-                        self._diagnose(finding, constraints, len(self._records) + len(records) + 1)
-                    )
+                    records.append(self._diagnose(finding, constraints, [*self._records, *records]))
                 case Slower(partition, detail):
                     bans = {
                         (partition.group.executor, name_of(n)): Refusal("slower", detail)
@@ -83,18 +81,24 @@ class Repairer:
         repairs = [record.repair for record in self._records]
         return dataclasses.replace(candidate, repairs=repairs, reproducers=self._reproducers)
 
-    def _diagnose(self, fault: EngineFault, constraints: Constraints, number: int) -> RepairRecord:
+    def _diagnose(
+        self, fault: EngineFault, constraints: Constraints, earlier: Sequence[RepairRecord]
+    ) -> RepairRecord:
         job, partition, result = self._job, fault.partition, fault.result
         job.log.say(f"Repairing {partition.id}: {result.error[:200]}")
         self._budget = self._budget or Budget(job.options.repair_budget, self._engines)
         start, builds, trials = time.monotonic(), self._engines.builds, Trials(job, fault, self._budget)
         names, nodes = tuple(map(name_of, partition.group.nodes)), fault.nodes
         attempt = (names, partition.analysed.basis.tightness, len(constraints.keep_fp32), partition.precision)
-        is_spent = False
+        number, is_spent, repeated = len(earlier) + 1, False, None
         try:
             self._budget.check()
             if attempt in self._tried:
                 remedy = give_up(fault, nodes)
+            elif (rule := _rule_for_the_same_error(fault, earlier)) and (
+                repeated := repeat_rewrite(rule, trials)
+            ):
+                remedy, nodes = repeated
             else:
                 exhausted = result.fault in ("timeout", "memory")
                 # A misreading is told in our own words, which name where it shows and not where it begins.
@@ -115,7 +119,7 @@ class Repairer:
             builds=self._engines.builds - builds,
             seconds=round(time.monotonic() - start, 2),
             budget_spent=is_spent,
-            reproducer=f"reproducer-{number}.onnx" if number <= _MOST_REPRODUCERS else None,
+            reproducer=f"reproducer-{number}.onnx" if number <= _MOST_REPRODUCERS and not repeated else None,
         )
         cause_names = tuple(map(name_of, nodes))
         return RepairRecord(
@@ -151,3 +155,13 @@ class Repairer:
         if (constraints.bans or constraints.apart) and not analysed.observations:
             analysed = analysed.observed(job, self._reference.result())
         return place(job, analysed, constraints)
+
+
+def _rule_for_the_same_error(fault: EngineFault, earlier: Sequence[RepairRecord]) -> str | None:
+    """It spares a search, in which another fault of a large partition can hide this one."""
+    for record in earlier:
+        repair, is_same_backend = record.repair, record.executor == fault.partition.group.executor
+        is_alike = is_same_backend and repair.fault == fault.result.fault == "error"
+        if record.remedy.rule and is_alike and is_same_error(repair.error, fault.result.error):
+            return record.remedy.rule
+    return None
