@@ -5,7 +5,7 @@ import pytest
 
 from seamline.client import Client
 from seamline.errors import ConflictError, InputError, NotFoundError, PreconditionError
-from seamline.releases.aliases import MOST_ALIASES, Aliases, Condition
+from seamline.releases.aliases import Aliases, Condition
 from seamline.releases.change import Origin
 from tests.api.project import problem
 from tests.jobs.receiver import SECRET
@@ -155,12 +155,13 @@ def test_deleting_versions_and_aliases(project, releases):
         releases.promote("encoder@3", "production", expect="baseline")
 
 
-def test_a_name_has_a_limited_number_of_aliases(project, releases):
+def test_a_name_has_a_limited_number_of_aliases(project, releases, monkeypatch):
+    monkeypatch.setattr("seamline.releases.aliases.MOST_ALIASES", 2)
     aliases, origin = Aliases(project.store), Origin(project.name, "test")
-    for number in range(MOST_ALIASES):
-        aliases.move(origin, "encoder", f"a{number}", 1, Condition())
-    assert "which is the limit" in problem(move(project, 1), 409, "conflict")
-    assert releases.promote("encoder@2", "a0").previous_version == 1
+    for alias, version in (("a", 1), ("b", 1), ("a", 2)):
+        aliases.move(origin, "encoder", alias, version, Condition())
+    with pytest.raises(ConflictError, match="which is the limit"):
+        aliases.move(origin, "encoder", "c", 1, Condition())
 
 
 def test_a_release_keeps_its_job_model_and_samples_and_then_lets_them_go(project, job_id):

@@ -3,7 +3,7 @@ import pytest
 from seamline.report.gates import evaluate
 from seamline.schema.manifest import REMAINDER
 from seamline.schema.options import LEVELS, Gates
-from seamline.schema.report import KeptPrecise, PrecisionReport, Summary, Verification
+from seamline.schema.report import Comparison, KeptPrecise, PrecisionReport, Summary, Verification
 from tests.report.reports import ENGINE, chain, measured
 
 PLAN = {"kind": "plan", "artifact_bytes": {}, "verification": Verification(outcome="impossible")}
@@ -176,15 +176,33 @@ def test_each_threshold_of_a_regression_can_be_set(after, limits):
 
 @pytest.mark.parametrize(
     ("outcome", "limits", "passed"),
-    [("passed", {}, True), ("passed", {"max_error_factor": 10}, False), ("inconclusive", {}, False)],
+    [
+        ("passed", {}, True),
+        ("passed", {"max_error_factor": 10}, False),
+        ("inconclusive", {}, False),
+        ("inconclusive", {"allow_inconclusive": True}, True),
+        ("impossible", {"allow_inconclusive": True}, False),
+    ],
 )
-def test_the_error_of_another_precision_is_left_to_its_verification(outcome, limits, passed):
-    before = chain(verification=Verification(outcome=outcome, max_abs_error=1e-6))
-    after = chain(
-        verification=Verification(outcome=outcome, max_abs_error=1e-3),
-        precision=PrecisionReport(asked="fp16"),
-    )
+def test_the_error_of_a_narrower_precision_is_left_to_its_verification(outcome, limits, passed):
+    before = chain(verification=Verification(outcome="passed", max_abs_error=1e-6))
+    verification = Verification(outcome=outcome, max_abs_error=1e-3)
+    after = chain(verification=verification, precision=PrecisionReport(asked="fp16"))
     assert judge(after, before, no_regression_against="j1", regression=limits).passed == passed
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "passed"),
+    [(1e-4, 5e-4, True), (1e-2, 1.5e-2, True), (1e-3, 1e-2, False)],
+    ids=["rounding", "larger outputs", "worse"],
+)
+def test_an_error_that_grew_tenfold_counts_only_if_it_did_relative_to_its_output(before, after, passed):
+    def report(absolute, relative):
+        errors = {"max_abs_error": absolute, "max_rel_error": relative}
+        output = Comparison(tensor="y", case="opt", outcome="passed", tolerance={"rtol": 5e-2}, **errors)
+        return chain(verification=Verification(outcome="passed", max_abs_error=absolute, outputs=[output]))
+
+    assert judge(report(1e-2, after), report(1e-3, before), no_regression_against="j1").passed == passed
 
 
 @pytest.mark.parametrize(("before", "after", "passed"), [("fp32", "fp16", True), ("fp16", "fp32", False)])

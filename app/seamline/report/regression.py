@@ -19,6 +19,8 @@ _SIZE_FLOOR = 16 * 1024
 _SIZE_FACTOR = 1.1
 _ERROR_FACTOR = 2.0
 _ERROR_FLOOR = 1e-5
+# Of the tolerance. Below it an error is rounding, which differs severalfold between two sets of weights.
+_ROUNDING = 0.1
 
 
 def regressions(baseline: Report, report: Report, limits: Regression) -> Iterator[str]:
@@ -37,8 +39,11 @@ def regressions(baseline: Report, report: Report, limits: Regression) -> Iterato
         yield f"the engines rose from {before.engines:,} to {after.engines:,}"
     if after.kind == "plan":
         return
-    if before.verification == "passed" != after.verification:
-        yield f"verification went from passed to {after.verification}"
+    excused = limits.allow_inconclusive and after.verification == "inconclusive"
+    if before.verification == "passed" != after.verification and not excused:
+        sampled = any(case.origin == "sample" for case in report.verification.cases)
+        hint = " (samples may settle it)" if after.verification == "inconclusive" and not sampled else ""
+        yield f"verification went from passed to {after.verification}{hint}"
     if _error_grew(baseline, report, limits.max_error_factor):
         yield f"the largest error rose from {before.max_abs_error:.3g} to {after.max_abs_error:.3g}"
     # A narrower precision takes other kernels, whose code outweighs the weights of a small model.
@@ -112,12 +117,14 @@ def _error_grew(baseline: Report, report: Report, factor: float | None) -> bool:
     if factor is not None:
         return _grew(*errors, factor, _ERROR_FLOOR)
     # A narrower precision rounds more, and verification has held it to that precision's tolerance.
-    if _is_lowered(baseline, report) and report.verification.outcome == "passed":
+    if _is_lowered(baseline, report) or not _grew(*errors, _ERROR_FACTOR, _ERROR_FLOOR):
         return False
     # Other weights or samples give outputs of another size, and the error goes with that.
-    relative = _relative_error(baseline), _relative_error(report)
-    return _grew(*errors, _ERROR_FACTOR, _ERROR_FLOOR) and (
-        None in relative or _grew(*relative, _ERROR_FACTOR, _ERROR_FLOOR)
+    before, outputs = _relative_error(baseline), report.verification.outputs
+    if before is None or _relative_error(report) is None:
+        return True
+    return any(
+        _grew(before, each.max_rel_error, _ERROR_FACTOR, _ROUNDING * each.tolerance.rtol) for each in outputs
     )
 
 

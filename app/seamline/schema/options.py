@@ -85,6 +85,7 @@ class Regression(Strict):
         None, gt=0, description="For the largest bundle. Default: 1.1, and no limit in a narrower precision."
     )
     max_latency_factor: float = Field(1.1, gt=0, description="For the end-to-end p50.")
+    allow_inconclusive: bool = Field(False, description="Of a verification whose baseline's passed.")
     compare_outputs: bool = Field(True, description="False: the outputs may be anything.")
     accuracy: Accuracy | None = Field(
         None, description="Of the outputs against the baseline's. Default: they must be related."

@@ -76,8 +76,9 @@ async def get_release(release: TheRelease, response: Response) -> Release:
 
 
 @router.delete(_RELEASE, status_code=204, openapi_extra=needs("admin"))
-def delete_release(call: TheCall, release: TheRelease, version: Version) -> None:
+def delete_release(call: TheCall, name: Name, version: Version) -> None:
     """Refused while an alias points to it. Its job, model and samples stay, as ordinary ones."""
+    release = Versions(call.store).get(call.project, name, version)
     if not version.isdecimal():
         raise ConflictError(
             f"The alias '{version}' points to {release.reference}. Move or delete the alias first, "
