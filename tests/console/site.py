@@ -64,6 +64,10 @@ class Site:
     def model_id(self):
         return self.upload("models", self.model())
 
+    @functools.cached_property
+    def dataset_id(self):
+        return self.upload("datasets", self.samples)
+
     def submit(self, **changes):
         request = {"model_id": self.model_id, **OPTIONS, **changes}
         return self.http.post("/v1/jobs", json=request).raise_for_status().json()
@@ -73,7 +77,7 @@ class Site:
 
     def run(self, **changes):
         """Without `changes`, all but the first such job reuse its result."""
-        job = self.get(f"jobs/{self.submit(**changes)['id']}", wait=TIMEOUT)
+        job = self.get(f"jobs/{self.submit(dataset_id=self.dataset_id, **changes)['id']}", wait=TIMEOUT)
         assert job["state"] == "succeeded", job["error"]
         return job
 

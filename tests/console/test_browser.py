@@ -90,6 +90,7 @@ def fits_a_phone(page):
 
 def test_a_model_goes_from_upload_to_report_and_comparison_under_a_path_prefix(page, site):
     choose(page, "Model file", site.model())
+    choose(page, "Samples", site.samples)
     fill(page, {"batch min": "1", "batch opt": "2", "batch max": "4"})
     page.get_by_label("More options").fill('{"min_partition_size": 1}')
     assert fits_a_phone(page)
@@ -154,6 +155,125 @@ def test_latencies_and_limitations_are_on_the_job_in_its_report_and_in_a_compari
         site.http.delete(f"/v1/jobs/{job['id']}").raise_for_status()
 
 
+# Releases
+
+
+def agree(page, opener, verb):
+    button(page, opener).click()
+    button(page.get_by_role("dialog"), verb).click()
+    expect(page.get_by_role("dialog")).to_have_count(0)
+
+
+def release(site, name):
+    request = {"name": name, "job_id": site.run()["id"]}
+    return site.http.post("/v1/releases", json=request).raise_for_status().json()
+
+
+def promote(site, name, version):
+    site.http.put(f"/v1/releases/{name}/aliases/production", json={"version": version}).raise_for_status()
+
+
+def test_the_whole_loop_from_a_compile_to_a_rollback_and_a_download_by_alias(page, site):
+    go(page, f"/again/{site.run()['id']}")
+    add_label(page, "commit", "4f2a")
+    first = submitted(page, site)
+    button(page, "Release").click()
+    page.get_by_label("Name, like").fill("search encoder")
+    page.keyboard.press("Enter")
+    says(page, "cannot name a release")
+    page.get_by_label("Name, like").fill("encoder")
+    page.keyboard.press("Enter")
+    agree(page, "Promote version 1", "Promote")
+    expect(heading(page)).to_have_text("encoder@1 production")
+
+    go(page, "/releases/encoder/production")
+    link(page, "Compile against it…").click()
+    expect(box(page, "Baseline")).to_have_value("encoder@production")
+    choose(page, "Model file", site.model("zeroed.onnx", 0))
+    submitted(page, site)
+    expect(row(page, "no_regression_against failed.*'y' is unlike the baseline's")).to_be_visible()
+    expect(button(page, "Release")).to_have_count(0)
+
+    link(page, "Run again…").click()
+    choose(page, "Model file", site.model("retrained.onnx", 1.01))
+    page.get_by_text("Thresholds").click()
+    page.get_by_label("Min cosine").fill("0.99")
+    second = submitted(page, site)
+    assert second["options"]["gates"]["regression"]["accuracy"] == {"min_cosine": 0.99}
+    assert (second["baseline_release"], second["labels"]) == ("encoder@1", {})
+    expect(row(page, "no_regression_against passed")).to_be_visible()
+    agree(page, "Release", "Release")
+    agree(page, "Promote version 2", "Promote")
+    expect(heading(page)).to_have_text("encoder@2 production")
+
+    link(page, "Releases").click()
+    expect(row(page, "encoder production → 2 2")).to_be_visible()
+    link(page, "encoder").click()
+    expect(row(page, r"version 2 production.*retrained.onnx fp32 .*KiB .*% cosine [.0-9]+ cosine .* to its baseline")).to_be_visible()
+    for title in ("Bundle size", "Work accelerated", "Cosine to the uploaded model"):
+        expect(page.get_by_role("img", name=re.compile(f"{title}, version 1: .*, version 2: "))).to_be_visible()
+    assert fits_a_phone(page)
+    agree(page, "Roll back production", "Roll back")
+    expect(row(page, "production.* version 1 .*rolled back")).to_be_visible()
+
+    link(page, "production").click()
+    expect(heading(page)).to_have_text("encoder@1 production")
+    assert fits_a_phone(page)
+    for name, control, path in (
+        ("bundle.zip", button, f"jobs/{first['id']}/artifacts/bundle.zip"),
+        ("provenance.json", link, "releases/encoder/1/provenance"),
+    ):
+        with page.expect_download() as download:
+            control(page, name).click()
+        assert download.value.path().read_bytes() == site.http.get(f"/v1/{path}").content
+    for fact in (first["id"], first["model_id"], "commit=4f2a"):
+        expect(page.get_by_text(fact)).to_be_visible()
+    link(page, "Open the report").click()
+    expect(report(page).get_by_text(first["id"])).to_be_visible()
+
+
+def test_a_promotion_that_lost_a_race_changes_nothing_and_a_repeated_rollback_goes_back_once(page, site):
+    for _ in range(3):
+        release(site, "raced")
+    promote(site, "raced", 1)
+    go(page, "/releases/raced")
+    button(page, "Promote version 3").click()
+    dialog = page.get_by_role("dialog")
+    expect(dialog).to_contain_text("production moves from version 1 to version 3.Version 3 was not gated against")
+    promote(site, "raced", 2)
+    button(dialog, "Promote").click()
+    says(dialog, re.compile("Someone else was first.*points to version 2"))
+    assert site.get("releases/raced/production")["version"] == 2
+    button(dialog, "Close").click()
+    agree(page, "Promote version 3", "Promote")
+
+    link(page, "History of production").click()
+    button(page, "Roll back production").click()
+    site.proxy.answer_to_lose = "/rollback"
+    button(dialog, "Roll back").click()
+    says(dialog, "Try again")
+    button(dialog, "Roll back").click()
+    expect(dialog).to_have_count(0)
+    expect(page.locator("tbody tr")).to_contain_text(["4rolled backversion 3version 2", "3promoted", "2promoted", "1promoted"])
+    assert site.get("releases/raced/production")["version"] == 2
+
+
+def test_an_admin_deletes_an_alias_and_then_its_version_and_others_are_told_why_they_cannot(page, site):
+    release(site, "retired")
+    promote(site, "retired", 1)
+    go(page, "/releases/retired/aliases/production")
+    switch_to(page, site.make_key("submit"))
+    expect(page.get_by_text('You cannot delete it: that needs the role "admin"')).to_be_visible()
+    switch_to(page, site.key)
+    agree(page, "Delete", "Delete")
+    expect(page.get_by_text("It is deleted.")).to_be_visible()
+    link(page, "version 1").first.click()
+    expect(heading(page)).to_have_text("retired@1")
+    agree(page, "Delete", "Delete")
+    expect(heading(page)).to_have_text("Releases")
+    assert site.http.get("/v1/releases/retired/1").status_code == 404
+
+
 # What was typed survives
 
 
@@ -189,13 +309,13 @@ def test_the_form_survives_a_refused_file_another_page_a_reload_and_a_revoked_ke
 
 
 def test_run_again_keeps_all_of_a_job_for_a_new_file_and_can_drop_its_samples(page, site):
-    dataset_id = site.upload("datasets", site.samples)
+    regression = {"max_extra_engines": 0, "accuracy": {"min_cosine": 0.5, "outputs": {"y": {"min_snr_db": 3}}}}
     earlier = site.queue(
-        dataset_id=dataset_id,
-        calibration_dataset_id=dataset_id,
+        dataset_id=site.dataset_id,
+        calibration_dataset_id=site.dataset_id,
         priority=7,
         labels={"args": "lr=0.1,bs=32", "note": " two\nlines "},
-        gates={"max_engines": 3},
+        gates={"max_engines": 3, "no_regression_against": site.run()["id"], "regression": regression},
         shapes={"x": {"min": [1, 8], "opt": [2, 8], "max": [4, 8]}},
         precision="fp16",
         exports=["lean"],

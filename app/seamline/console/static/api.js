@@ -1,6 +1,5 @@
 // Calls to the API. Paths are relative, so the console also works under a proxy's prefix.
 
-import { h } from "./dom.js";
 import { explain } from "./messages.js";
 import { forget, keep, recall } from "./session.js";
 
@@ -14,7 +13,7 @@ const announce = (name, detail) => service.dispatchEvent(new CustomEvent(name, {
 class Problem extends Error {
   constructor(status, body) {
     super(body?.detail ? explain(body) : status ? `The server answered with status ${status}.` : "The server did not answer.");
-    Object.assign(this, { status, code: body?.code, example: body?.example });
+    Object.assign(this, { status, example: body?.example });
     this.mayPass = [0, 429, 502, 503, 504].includes(status);
   }
 }
@@ -32,6 +31,8 @@ function lost(error) {
 const credentials = () => (recall("key") ? { Authorization: `Bearer ${recall("key")}` } : {});
 
 export const jobPath = (id) => `v1/jobs/${encodeURIComponent(id)}`;
+export const releasePath = (...parts) => `v1/releases/${parts.map(encodeURIComponent).join("/")}`;
+export const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 export const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
 
 /** A seed can have more digits than a JavaScript number holds, so such a number stays as it was written. */
@@ -80,20 +81,24 @@ export async function list(path, count, signal, filters = {}) {
   }
 }
 
+export const releaseNames = async (signal) => (await list("v1/releases", LARGEST_PAGE, signal)).items;
+
 export async function change(method, path, body, headers = {}) {
-  const response = await send(path, { method, headers: { "Content-Type": "application/json", ...headers }, body: JSON.stringify(body) });
-  return response.status === 204 ? null : response.json().catch(lost);
+  try {
+    const response = await send(path, { method, headers: { "Content-Type": "application/json", ...headers }, body: JSON.stringify(body) });
+    return response.status === 204 ? null : await response.json().catch(lost);
+  } catch (error) {
+    if (error.mayPass && headers["Idempotency-Key"]) error.message += " Try again: if this request did arrive, it is not carried out twice.";
+    throw error;
+  }
 }
 
 /** Makes one thing, however often it is asked again after a lost answer. */
 export async function create(path, body) {
   const request = `unanswered ${path} ${JSON.stringify(body)}`;
-  const key = recall(request) ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
+  const key = recall(request) ?? newKey();
   keep(request, key);
-  const made = await change("POST", path, body, { "Idempotency-Key": key }).catch((error) => {
-    if (error.mayPass) error.message += " Try again: if this request did arrive, it is not carried out twice.";
-    throw error;
-  });
+  const made = await change("POST", path, body, { "Idempotency-Key": key });
   forget(request);
   return made;
 }
@@ -120,11 +125,6 @@ export function upload(kind, file, signal, onProgress) {
 /** A browser sends no key for a frame or a download. `owner` is the path of a job or a release. */
 export async function signedLink(owner, name) {
   return `.${(await change("POST", `${owner}/artifacts/${encodeURIComponent(name)}/link`)).path}`;
-}
-
-/** Never goes to the link, which in the tab's history would outlast signing out. */
-export async function download(owner, name) {
-  h("a", { href: await signedLink(owner, name), download: name }).click();
 }
 
 /** A job's events until it has ended. EventSource cannot send a key. */

@@ -1,6 +1,6 @@
 // A job's candidates: a plot of error against latency or size, and a table. The report shows the same.
 
-import { badge, fill, h, table } from "./dom.js";
+import { badge, h, svg, table } from "./dom.js";
 import { milliseconds, percent, size } from "./words.js";
 
 const [LEFT, RIGHT, TOP, BOTTOM, LEAST_EXPONENT] = [64, 520, 16, 236, -6];
@@ -23,12 +23,6 @@ export function candidatesCard({ candidates, choice }) {
   ]);
   const headers = ["Candidate", "Outcome", "Work by format", "Engines", "Error", "Cosine", "Latency"];
   return [h("h2", {}, "Candidates"), h("p", { class: "soft" }, choice.detail), h("div", { class: "card" }, plot(all), table(headers, rows))];
-}
-
-function svg(tag, attributes, ...children) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  return fill(element, ...children);
 }
 
 function plot(all) {

@@ -3,9 +3,15 @@
 export function h(tag, properties = {}, ...children) {
   const element = document.createElement(tag);
   for (const [name, value] of Object.entries(properties)) {
-    if (name === "class" || name === "list" || name.includes("-")) element.setAttribute(name, value);
+    if (name === "class" || name.includes("-")) element.setAttribute(name, value);
     else element[name] = value;
   }
+  return fill(element, ...children);
+}
+
+export function svg(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
   return fill(element, ...children);
 }
 
@@ -20,6 +26,7 @@ export const soft = (...children) => h("span", { class: "soft" }, ...children);
 export const badge = (text, tone = "") => h("span", { class: `badge ${tone}` }, text);
 export const warning = (text) => h("p", { class: "alert", role: "alert" }, text);
 export const empty = (...children) => h("div", { class: "card empty" }, ...children);
+export const fact = (label, value, note) => h("div", {}, h("dt", {}, label), h("dd", {}, value, h("small", {}, note)));
 export const field = (label, control, style = "") =>
   h("label", { class: `field ${style}` }, h("span", {}, label), control);
 
@@ -28,6 +35,13 @@ export function bound(object, key, control) {
   control.value = object[key] ?? "";
   control.oninput = () => (object[key] = control.value);
   return control;
+}
+
+/** Values to offer in the input. Put it beside that. */
+export function suggesting(input, values) {
+  const id = `suggestions-${Math.random()}`;
+  input.setAttribute("list", id);
+  return h("datalist", { id }, values.map((value) => new Option(value)));
 }
 
 /** On a phone each row becomes a block of labelled lines, unless `stack` is false. */

@@ -1,6 +1,7 @@
 // A draft is all that the form of a job holds, as it was typed. The fields write to it, and only it is read.
 
 import { parseJson } from "./api.js";
+import { gatesOf, takeBaseline } from "./baseline.js";
 import { rangesOf, typedRanges } from "./shapes.js";
 
 /** From an earlier job or, without one, empty. What has no field of its own goes into `more`. */
@@ -10,6 +11,7 @@ export function draftOf(job = {}) {
   if (backend) delete more.backend;
   const formulas = Object.entries(dims).filter(([, range]) => typeof range === "string");
   if (formulas.length) more.dims = Object.fromEntries(formulas);
+  const baseline = takeBaseline(more);
   return {
     model_id: job.model_id,
     dataset_id: job.dataset_id,
@@ -21,6 +23,7 @@ export function draftOf(job = {}) {
     targets: targets.join(", "),
     exports,
     priority: job.priority ?? 0,
+    baseline,
     labels: Object.entries(job.labels ?? {}).map(([name, value]) => ({ name, value })),
     more: Object.keys(more).length ? JSON.stringify(more) : "",
   };
@@ -37,6 +40,7 @@ export function requestOf(draft, kind) {
     targets: draft.targets.split(/[\s,]+/).filter(Boolean),
     exports: draft.exports,
     priority: Number(draft.priority),
+    gates: gatesOf(draft.baseline),
     labels: labelsOf(draft.labels),
   };
   return { ...merged(fields, optionsOf(draft.more)), kind, model_id: draft.model_id };
@@ -44,9 +48,10 @@ export function requestOf(draft, kind) {
 
 const isMap = (value) => value?.constructor === Object;
 
-/** A map such as `dims` is merged key by key, and all else is replaced. */
+/** Maps are merged key by key, and all else is replaced. So is a range, whose bounds belong together. */
 function merged(under, over) {
-  const laid = Object.entries(over).map(([name, value]) => [name, isMap(value) && isMap(under[name]) ? { ...under[name], ...value } : value]);
+  const isMerged = (name) => isMap(over[name]) && isMap(under[name]) && !("max" in under[name] && "min" in under[name]);
+  const laid = Object.keys(over).map((name) => [name, isMerged(name) ? merged(under[name], over[name]) : over[name]]);
   return { ...under, ...Object.fromEntries(laid) };
 }
 

@@ -1,25 +1,27 @@
 // One job: its progress and log while it runs, then its result and artifacts.
 
-import { change, download, events, get, jobPath } from "./api.js";
+import { change, events, get, jobPath } from "./api.js";
+import { artifactsCard } from "./artifacts.js";
 import { candidatesCard } from "./candidates.js";
-import { bar, code, fill, guarded, h, soft, table, warning } from "./dom.js";
+import { badge, bar, code, fact, fill, guarded, h, soft, table, warning } from "./dom.js";
 import { explain, forbidden } from "./messages.js";
-import { count, hasEnded, labelBadges, milliseconds, modelName, number, percent, size, stateBadge, when } from "./words.js";
+import { releaseButton } from "./release-actions.js";
+import { baselineLink, count, hasEnded, labelBadges, milliseconds, modelName, number, percent, stateBadge, when } from "./words.js";
 
 const STAGES = ["load", "normalise", "analyse", "rewrite", "partition", "profile", "build", "verify", "measure", "package"];
 const LOG_LINES = 2000;
 const LARGEST_REPORT_READ = 2 ** 25;
 
-export async function jobPage({ view, signal, caller }, id) {
+export async function jobPage(page, id) {
+  const { view, signal, caller } = page;
   let job = await get(jobPath(id), signal);
   const [state, actions, problem, body] = [h("span"), h("div", { class: "actions" }), h("div"), h("div")];
   const log = h("div", { class: "card pad log", role: "log", tabIndex: 0 });
-  const open = (name) => guarded(problem, () => download(jobPath(id), name));
   fill(view,
     h("div", { class: "split" },
       h("div", {},
         h("h1", {}, modelName(job), " ", state),
-        h("p", { class: "soft small" }, code(job.id), ` · ${job.kind} · ${when(job.created_at)} `, labelBadges(job))),
+        h("p", { class: "soft small" }, code(job.id), ` · ${job.kind} · `, when(job.created_at), " ", labelBadges(job))),
       actions),
     problem, body, h("h2", {}, "Log"), log);
 
@@ -29,12 +31,15 @@ export async function jobPage({ view, signal, caller }, id) {
     const report = isLight && job.kind === "compile" ? await get(`${jobPath(id)}/report`, signal) : null;
     fill(state, stateBadge(job.state));
     fill(actions,
-      forbidden(caller, "submit", "run it again") ?? h("a", { class: "button", href: `#/again/${job.id}` }, "Run again…"),
+      forbidden(caller, "submit", "run it again or release it") ?? [
+        h("a", { class: "button", href: `#/again/${job.id}` }, "Run again…"),
+        job.state === "succeeded" && job.kind === "compile" && releaseButton(page, job),
+      ],
       job.summary && h("a", { class: "button primary", href: `#/jobs/${job.id}/report` }, "Open the report"));
     fill(body,
       job.error && warning(explain(job.error)),
       job.summary && summary(job, report),
-      artifacts.length > 0 && files(artifacts, open));
+      artifacts.length > 0 && artifactsCard(jobPath(id), artifacts));
   };
 
   const progress = hasEnded(job.state) ? null : progressCard();
@@ -83,9 +88,9 @@ function append(log, event) {
   if (isAtEnd) log.scrollTop = log.scrollHeight;
 }
 
-function summary({ summary, kind, started_at, ended_at, reused_from }, report) {
+function summary(job, report) {
+  const { summary, kind, started_at, ended_at, reused_from } = job;
   const { verification, measurement } = report ?? {};
-  const fact = (label, value, note) => h("div", {}, h("dt", {}, label), h("dd", {}, value, h("small", {}, note)));
   const executed = verification?.engines_executed ? "engines executed" : "engines built, not executed";
   const level = verification?.level ? `${verification.level} level; ` : "";
   const seconds = (new Date(ended_at) - new Date(started_at ?? ended_at)) / 1000;
@@ -102,7 +107,18 @@ function summary({ summary, kind, started_at, ended_at, reused_from }, report) {
     kind === "compile" && verificationCard(report),
     summary.advice.length > 0 && h("div", { class: "card pad advice" },
       h("h3", {}, "What to do next"), h("ul", {}, summary.advice.map((advice) => h("li", {}, advice)))),
+    report?.gates.length > 0 && gatesCard(job, report.gates),
     report?.choice && candidatesCard(report),
+  ];
+}
+
+function gatesCard({ id, baseline_id, baseline_release }, gates) {
+  const rows = gates.map(({ gate, passed, detail }) => [code(gate), passed ? badge("passed", "good") : badge("failed", "bad"), detail]);
+  return [
+    h("h2", {}, "Gates"),
+    baseline_id && h("p", { class: "soft" },
+      "The baseline was ", baselineLink(baseline_release ?? baseline_id), ". ", h("a", { href: `#/compare/${baseline_id}/${id}` }, "See what changed")),
+    h("div", { class: "card gates" }, table(["Gate", "Result", "Why"], rows)),
   ];
 }
 
@@ -116,13 +132,4 @@ function verificationCard(report) {
     h("p", {}, detail),
     levels.length > 0 && h("p", { class: "soft small" }, `Verified: ${levels.join(", ")}.`),
     limitations.length > 0 && h("ul", {}, limitations.map((limitation) => h("li", { class: "warn" }, limitation))));
-}
-
-function files(artifacts, open) {
-  const rows = artifacts.map(({ name, size: bytes, sha256 }) => [
-    h("button", { class: "link", onclick: open(name) }, name),
-    size(bytes),
-    h("code", { class: "soft", title: sha256 }, `${sha256.slice(0, 10)}…`),
-  ]);
-  return [h("h2", {}, "Artifacts"), h("div", { class: "card" }, table(["File", "Size", "SHA-256"], rows, false))];
 }

@@ -2,11 +2,10 @@
 
 import { list } from "./api.js";
 import { empty, fill, h, soft, table, warning } from "./dom.js";
-import { watch } from "./live.js";
+import { watchList } from "./live.js";
 import { labelBadges, modelName, percent, stateBadge, when } from "./words.js";
 
 const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
-const ROWS = 50;
 
 /** `chooser` gives a row its checkbox. */
 export function jobsTable(jobs, chooser) {
@@ -16,24 +15,20 @@ export function jobsTable(jobs, chooser) {
     job.summary && percent(job.summary.flop_share),
     job.summary?.engines,
     labelBadges(job),
-    soft(when(job.created_at)),
+    when(job.created_at),
   ]);
   return h("div", { class: "card" }, table(["Model", "State", "Accelerated", "Engines", "Labels", "Created"], rows));
 }
 
 export function jobsPage(page) {
   const { query } = page;
-  const rows = () => Math.abs(parseInt(query.get("rows"))) || ROWS;
   const chosen = () => query.get("chosen")?.split(" ") ?? [];
   const set = (values) => {
-    for (const [name, value] of Object.entries(values)) value ? query.set(name, value) : query.delete(name);
-    history.replaceState(null, "", query.size ? `#/jobs?${query}` : "#/jobs");
+    page.setQuery(values);
     compare.disabled = chosen().length !== 2;
     refresh();
   };
-  const filter = (name) => (event) => {
-    if (!page.signal.aborted) set({ [name]: event.target.value.trim(), rows: null, chosen: null });
-  };
+  const filter = (name) => (event) => set({ [name]: event.target.value.trim(), rows: null, chosen: null });
 
   const state = h("select", { "aria-label": "State", onchange: filter("state") },
     new Option("Any state", ""), STATES.map((name) => new Option(name, name, false, name === query.get("state"))));
@@ -51,23 +46,22 @@ export function jobsPage(page) {
     onchange: (event) => set({ chosen: (event.target.checked ? [...chosen(), job.id] : chosen().filter((id) => id !== job.id)).join(" ") }),
   });
 
-  const load = async () => {
+  const load = async (rows) => {
     const filters = [...query].filter(([name]) => name === "state" || name === "label");
     try {
-      return { ...(await list("v1/jobs", rows(), page.signal, filters)), filters };
+      return { ...(await list("v1/jobs", rows, page.signal, filters)), filters };
     } catch (error) {
       if (error.status !== 422) throw error;
       return { complaint: error.message };
     }
   };
-  const draw = ({ items, hasMore, filters, complaint }) => {
+  const draw = ({ items, filters, complaint }) => {
     if (complaint) return warning(complaint);
     if (!items.length) return empty(filters.length ? "No job matches." : ["No jobs yet. ", h("a", { href: "#/" }, "Compile a model")]);
-    const older = h("button", { onclick: () => set({ rows: rows() + ROWS }) }, "Show older jobs");
-    return [jobsTable(items, chooser), hasMore && h("div", { class: "actions" }, older)];
+    return jobsTable(items, chooser);
   };
 
   const place = h("div");
   fill(page.view, h("div", { class: "split" }, h("h1", {}, "Jobs"), state, label, compare), place);
-  const refresh = watch(page, place, load, draw);
+  const refresh = watchList(page, place, "Show older jobs", load, draw);
 }

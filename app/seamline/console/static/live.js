@@ -4,6 +4,7 @@ import { pause } from "./api.js";
 import { badge, fill, h } from "./dom.js";
 
 const SECONDS = 2;
+const ROWS = 50;
 
 /**
  * Fills `place` with `draw(await load())`, and again whenever the answer changes. A failure goes to `page.fail`.
@@ -32,6 +33,18 @@ export function watch(page, place, load, draw) {
     }
   };
   repeat();
+  return refresh;
+}
+
+/** Watches a list that `load(rows)` gets the start of. A button called `more` makes it longer. */
+export function watchList(page, place, more, load, draw) {
+  const rows = () => Math.abs(parseInt(page.query.get("rows"))) || ROWS;
+  const onclick = () => {
+    page.setQuery({ rows: rows() + ROWS });
+    refresh();
+  };
+  const refresh = watch(page, place, () => load(rows()), (data) =>
+    [draw(data), data.hasMore && h("div", { class: "actions" }, h("button", { onclick }, more))]);
   return refresh;
 }
 

@@ -6,7 +6,9 @@ import { field, fill, h, warning } from "./dom.js";
 import { jobPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
 import { newJobPage } from "./new-job.js";
-import { jobReportPage } from "./report.js";
+import { releasePage } from "./release.js";
+import { historyPage, namesPage, versionsPage } from "./releases.js";
+import { jobReportPage, releaseReportPage } from "./report.js";
 import { forget, forgetAll, keep, recall } from "./session.js";
 import { workersPage } from "./workers.js";
 
@@ -15,6 +17,11 @@ const PAGES = [
   [/^\/jobs\/([^/]+)$/, jobPage],
   [/^\/jobs\/([^/]+)\/report$/, jobReportPage],
   [/^\/compare\/([^/]+)\/([^/]+)$/, comparePage],
+  [/^\/releases$/, namesPage],
+  [/^\/releases\/([^/]+)$/, versionsPage],
+  [/^\/releases\/([^/]+)\/aliases\/([^/]+)$/, historyPage],
+  [/^\/releases\/([^/]+)\/([^/]+)$/, releasePage],
+  [/^\/releases\/([^/]+)\/([^/]+)\/report$/, releaseReportPage],
   [/^\/workers$/, workersPage],
   [/^(?:\/again\/([^/]+)$)?/, newJobPage],
 ];
@@ -39,6 +46,13 @@ async function route() {
     if (!signal.aborted) replacePage(warning(error.message), h("div", { class: "actions" }, h("button", { onclick: route }, "Try again")));
   };
   const [path, search] = (location.hash.slice(1) || "/").split("?");
+  const query = new URLSearchParams(search);
+  // What a page keeps in the address, Back and a reload bring back.
+  const setQuery = (values) => {
+    for (const [name, value] of Object.entries(values)) value ? query.set(name, value) : query.delete(name);
+    if (!signal.aborted) history.replaceState(null, "", `#${path}${query.size ? `?${query}` : ""}`);
+  };
+  const go = (address) => signal.aborted || location.assign(address);
   const [pattern, page] = PAGES.find(([pattern]) => pattern.test(path));
   for (const link of document.querySelectorAll("nav a:not([id])")) {
     link.ariaCurrent = link.hash === `#/${path.split("/")[1]}` ? "page" : null;
@@ -50,7 +64,7 @@ async function route() {
     });
     fill(signOut, `Sign out of ${caller.project}`);
     const parts = path.match(pattern).slice(1).map((part) => part && decodeURIComponent(part));
-    await page({ view, signal, fail, caller, query: new URLSearchParams(search) }, ...parts);
+    await page({ view, signal, caller, query, setQuery, go, fail }, ...parts);
   } catch (error) {
     fail(error);
   }

@@ -1,6 +1,7 @@
 // The first page: drop a model, fill in its shapes, submit. Its draft is kept in the tab until the job exists.
 
-import { create, get, jobPath, list, parseJson } from "./api.js";
+import { create, get, jobPath, list, parseJson, releaseNames } from "./api.js";
+import { baselineCard } from "./baseline.js";
 import { bound, empty, field, fill, guarded, h } from "./dom.js";
 import { draftOf, requestOf } from "./draft.js";
 import { jobsTable } from "./jobs.js";
@@ -13,7 +14,7 @@ import { datasetField, modelField } from "./uploads.js";
 const PRECISIONS = ["fp32", "fp16", "bf16", "int8", "fp8", "int4", "auto"];
 const EXPORTS = ["lean", "epcontext", "triton"];
 
-/** With `earlierId`, the form starts from that job's model and options. */
+/** With `earlierId`, the form starts from that job's model and options. The query may name a baseline. */
 export async function newJobPage(page, earlierId) {
   const [place, recent] = [h("div"), h("div", { class: "recent" })];
   fill(page.view,
@@ -26,10 +27,19 @@ export async function newJobPage(page, earlierId) {
   watch(page, recent, () => list("v1/jobs", 5, page.signal), ({ items }) => items.length > 0 && [h("h2", {}, "Recent jobs"), jobsTable(items)]);
 }
 
-async function jobForm({ signal, caller }, earlierId, beginAgain) {
-  const name = `draft ${caller.project} ${earlierId ?? ""}`;
-  const draft = recall(name) ?? draftOf(earlierId ? await get(jobPath(earlierId), signal, parseJson) : {});
-  const backends = await get("v1/backends", signal);
+async function firstDraft({ signal, query }, earlierId) {
+  const draft = draftOf(earlierId ? await get(jobPath(earlierId), signal, parseJson) : {});
+  // A release's labels, such as its commit, would not be true of the model that is to replace it.
+  if (query.has("against")) [draft.baseline.against, draft.labels] = [query.get("against"), []];
+  return draft;
+}
+
+async function jobForm(page, earlierId, beginAgain) {
+  const { signal, caller, query } = page;
+  const name = `draft ${caller.project} ${earlierId ?? ""} ${query}`;
+  const [draft, backends, names] = await Promise.all([
+    recall(name) ?? firstDraft(page, earlierId), get("v1/backends", signal), releaseNames(signal),
+  ]);
   const save = () => keep(name, draft);
   const [shapes, problem, details] = [h("div"), h("div"), h("div", { class: "details", hidden: !draft.model_id })];
 
@@ -60,7 +70,7 @@ async function jobForm({ signal, caller }, earlierId, beginAgain) {
       throw error;
     });
     forget(name);
-    if (!signal.aborted) location.hash = `#/jobs/${job.id}`;
+    page.go(`#/jobs/${job.id}`);
   });
   const buttons = [h("button", { class: "primary", value: "compile" }, "Compile"), h("button", { value: "plan" }, "Plan only")];
   const onsubmit = async (event) => {
@@ -85,6 +95,8 @@ async function jobForm({ signal, caller }, earlierId, beginAgain) {
       field("More options, as JSON", bound(draft, "more", h("textarea", {
         rows: 2, spellcheck: false, placeholder: '{"gates": {"min_flop_share": 0.95}, "exclude_ops": ["Sin"]}',
       })), "whole")),
+    h("h2", {}, "No regression"),
+    baselineCard(draft.baseline, names),
     problem,
     h("div", { class: "actions" }, buttons, h("button", { type: "button", class: "link", onclick: startOver }, "Start over")));
   return h("form", { onsubmit, oninput: () => draft.model_id && save() }, modelFile.element, details);

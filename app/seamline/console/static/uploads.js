@@ -13,7 +13,7 @@ export function modelField(id, signal, onChange) {
     zone.classList.toggle("done", Boolean(model));
     if (!model) return say("Drop an ONNX model here, or choose one", "With external data, send a zip or tar of both.");
     const opsets = Object.entries(model.opsets).map((pair) => pair.join(" ")).join(", ");
-    say(nameOf(model), `${count(model.nodes, "node")} · ${size(model.size)} · ${opsets}`);
+    say(nameOf(model), `${count(model.nodes, "node")} · ${size(model.size)} · ${opsets}`, h("div", { class: "soft small" }, "Drop or choose another file to replace it."));
   };
   const { input, problem, ready } = picker("models", "Model file", id, signal, { say, show, onChange });
   const zone = h("label", { class: "drop" }, input, words);

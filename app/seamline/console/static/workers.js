@@ -19,5 +19,5 @@ const row = (worker) => [
   `${worker.running} of ${worker.slots}`,
   worker.device ? `${worker.device.name} (${worker.device.capability}, ${size(worker.device.memory_bytes)})` : "none",
   worker.backends.map(({ name, version }) => h("div", {}, name, " ", soft(version))),
-  soft(when(worker.started_at)),
+  when(worker.started_at),
 ];
