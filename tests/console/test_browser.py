@@ -209,9 +209,16 @@ def test_the_whole_loop_from_a_compile_to_a_rollback_and_a_download_by_alias(pag
     link(page, "Releases").click()
     expect(row(page, "encoder production → 2 2")).to_be_visible()
     link(page, "encoder").click()
-    expect(row(page, r"version 2 production.*retrained.onnx fp32 .*KiB .*% cosine [.0-9]+ cosine .* to its baseline")).to_be_visible()
+    expect(
+        row(
+            page,
+            r"version 2 production.*retrained.onnx fp32 .*KiB .*% cosine [.0-9]+ cosine .* to its baseline",
+        )
+    ).to_be_visible()
     for title in ("Bundle size", "Work accelerated", "Cosine to the uploaded model"):
-        expect(page.get_by_role("img", name=re.compile(f"{title}, version 1: .*, version 2: "))).to_be_visible()
+        expect(
+            page.get_by_role("img", name=re.compile(f"{title}, version 1: .*, version 2: "))
+        ).to_be_visible()
     assert fits_a_phone(page)
     agree(page, "Roll back production", "Roll back")
     expect(row(page, "production.* version 1 .*rolled back")).to_be_visible()
@@ -239,7 +246,9 @@ def test_a_promotion_that_lost_a_race_changes_nothing_and_a_repeated_rollback_go
     go(page, "/releases/raced")
     button(page, "Promote version 3").click()
     dialog = page.get_by_role("dialog")
-    expect(dialog).to_contain_text("production moves from version 1 to version 3.Version 3 was not gated against")
+    expect(dialog).to_contain_text(
+        "production moves from version 1 to version 3.Version 3 was not gated against"
+    )
     promote(site, "raced", 2)
     button(dialog, "Promote").click()
     says(dialog, re.compile("Someone else was first.*points to version 2"))
@@ -254,7 +263,9 @@ def test_a_promotion_that_lost_a_race_changes_nothing_and_a_repeated_rollback_go
     says(dialog, "Try again")
     button(dialog, "Roll back").click()
     expect(dialog).to_have_count(0)
-    expect(page.locator("tbody tr")).to_contain_text(["4rolled backversion 3version 2", "3promoted", "2promoted", "1promoted"])
+    expect(page.locator("tbody tr")).to_contain_text(
+        ["4rolled backversion 3version 2", "3promoted", "2promoted", "1promoted"]
+    )
     assert site.get("releases/raced/production")["version"] == 2
 
 
@@ -309,7 +320,10 @@ def test_the_form_survives_a_refused_file_another_page_a_reload_and_a_revoked_ke
 
 
 def test_run_again_keeps_all_of_a_job_for_a_new_file_and_can_drop_its_samples(page, site):
-    regression = {"max_extra_engines": 0, "accuracy": {"min_cosine": 0.5, "outputs": {"y": {"min_snr_db": 3}}}}
+    regression = {
+        "max_extra_engines": 0,
+        "accuracy": {"min_cosine": 0.5, "outputs": {"y": {"min_snr_db": 3}}},
+    }
     earlier = site.queue(
         dataset_id=site.dataset_id,
         calibration_dataset_id=site.dataset_id,

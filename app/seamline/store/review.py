@@ -75,7 +75,7 @@ class Review:
                     )
             detail = (
                 f"The job waited {seconds:g} s for {lack}, and none came. Start one with "
-                "`seamline worker`, or choose from what GET /v1/backends lists."
+                "`seamline worker`, or choose a backend that a live worker serves."
             )
             overdue = alike & (c.waiting_since < Now() - seconds)
             for id in self._database.scalars(sa.select(c.id).where(overdue)):
