@@ -66,14 +66,14 @@ class Cluster:
         self.folder, self.backing, self.store, self.settings = folder, backing, store, settings
         self.processes = []
 
-    def start_worker(self, gpu=None, **settings):
+    def start_worker(self, gpu=None, program=("-m", "seamline", "worker"), **settings):
         """Returns the process, whose `id` is the worker's."""
         variables = {name: value for name, value in os.environ.items() if not name.startswith("SEAMLINE_")}
         path = os.pathsep.join(filter(None, [str(HERE / "plugin"), os.environ.get("PYTHONPATH")]))
         variables |= self.backing | {"PYTHONPATH": path}
         for name, value in (self.settings | settings).items():
             variables[f"SEAMLINE_{name.upper()}"] = value if isinstance(value, str) else json.dumps(value)
-        command = ["-P", str(HERE / "gpu_worker.py"), gpu] if gpu else ["-m", "seamline", "worker"]
+        command = ["-P", str(HERE / "gpu_worker.py"), gpu] if gpu else program
         known = {process.id for process in self.processes}
         log = self.folder / f"worker-{len(known)}.log"
         with log.open("wb") as file:
