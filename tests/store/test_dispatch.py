@@ -143,8 +143,10 @@ def test_handing_a_job_back_neither_counts_as_a_lost_worker_nor_forgives_one(sto
 
 def test_candidates_come_before_other_jobs_keep_to_one_gpu_and_wait_like_jobs(store, open_store):
     job, urgent = submit(store, backend="tensorrt"), submit(store, priority=100)
-    store.dispatch.add_candidates(start(store, job.id, enlist(store, backends=["tensorrt"], gpu="sm89")), 2)
-    assert workflow(store, candidate_id(job.id, 1)).priority < workflow(store, urgent.id).priority
+    claim = start(store, job.id, enlist(store, backends=["tensorrt"], gpu="sm89"))
+    store.dispatch.add_candidates(claim, ["fp16", "int8"])
+    fp16, int8 = (workflow(store, candidate_id(job.id, number)).priority for number in range(2))
+    assert int8 < fp16 < workflow(store, urgent.id).priority
 
     store.workers.expire("w1")
     device = HOPPER.device.model_copy(update={"name": "Another"})

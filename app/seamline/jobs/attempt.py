@@ -96,8 +96,8 @@ class Attempt:
             lookups.append(Counter("cache_misses", "job"))
         with self._process() as (process, services):
             if process.task.options.chooses and process.task.options.kind == "compile":
-                count = process.runner.count_candidates(process.task, **services)
-                self._retrying(self._store.dispatch.add_candidates, self._claim, count)
+                precisions = process.runner.list_candidates(process.task, **services)
+                self._retrying(self._store.dispatch.add_candidates, self._claim, precisions)
                 return None
             report = process.runner.run(process.task, **services)
         artifacts = self._store_files(process.task.output, process.digests)

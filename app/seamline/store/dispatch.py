@@ -154,13 +154,14 @@ class Dispatch:
                     reached = {"stage": line.stage, "progress": further}
                     self._history.record(connection, claim.holds, "progress", line.message, **reached)
 
-    def add_candidates(self, claim: Claim, count: int) -> None:
+    def add_candidates(self, claim: Claim, precisions: Sequence[str]) -> None:
         gpu = claim.devices.get("")
         needs = claim.needs.model_copy(update={"gpu_model": gpu and gpu.name}).model_dump_json()
         with self._database.write(durable=False) as connection:
-            if self._history.record(connection, claim.holds, "log", f"Candidates: {count}.", needs=needs):
-                for number in range(count):
-                    self._workflows.enqueue_candidate(connection, claim.project, claim.job.id, number, count)
+            if self._history.record(
+                connection, claim.holds, "log", f"Queued {len(precisions)} candidates.", needs=needs
+            ):
+                self._workflows.enqueue_candidates(connection, claim.project, claim.job.id, precisions)
                 self._signals.send(connection, WORK)
 
     def add_step(self, name: str, id: str, queue: str, argument: str) -> None:

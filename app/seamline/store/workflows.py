@@ -5,11 +5,13 @@ A job is a workflow with the job's id. The ids of its candidates and steps begin
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
 from dbos import DBOSClient, WorkflowStatus
 
+from seamline.schema.options import QUANTISED
 from seamline.store.database import Database, outages
 from seamline.store.tables import jobs
 
@@ -60,16 +62,19 @@ class Workflows:
         self.client.enqueue_in_transaction(connection, named | options, *arguments)
 
     def enqueue_job(self, connection: sa.Connection, project: str, id: str, priority: int) -> None:
-        # DBOS starts the lowest number first, and 1 is left for the candidates of jobs that have begun.
+        # DBOS starts the lowest number first. 1 and 2 are for the candidates of running jobs.
         self.enqueue(
-            connection, "job", id, queue=UNROUTED, queue_partition_key=project, priority=102 - priority
+            connection, "job", id, queue=UNROUTED, queue_partition_key=project, priority=103 - priority
         )
 
-    def enqueue_candidate(
-        self, connection: sa.Connection, project: str, job_id: str, number: int, count: int
+    def enqueue_candidates(
+        self, connection: sa.Connection, project: str, job_id: str, precisions: Sequence[str]
     ) -> None:
-        id, order = candidate_id(job_id, number), {"queue_partition_key": project, "priority": 1}
-        self.enqueue(connection, "candidate", id, number, count, queue=UNROUTED, **order)
+        for number, precision in enumerate(precisions):
+            # Quantising takes longest, and begun last it would leave the other workers idle.
+            order = {"queue_partition_key": project, "priority": 1 if precision in QUANTISED else 2}
+            arguments = (candidate_id(job_id, number), number, len(precisions))
+            self.enqueue(connection, "candidate", *arguments, queue=UNROUTED, **order)
 
     def find(self, ids: list[str]) -> dict[str, WorkflowStatus]:
         with outages():

@@ -26,7 +26,7 @@ class CandidateMaker:
         with collector_paused():
             log, digests = JobLog(parent.report), Digests(parent.tell_digest)
             self._job, self._model = open_job(task, local.child, log, digests, parent.gpus)
-        self.count = len(self._job.candidates)
+        self.precisions = [each.options.precision for each in self._job.candidates]
 
     @functools.cached_property
     def _shared(self) -> SharedWork:

@@ -84,8 +84,9 @@ class Runner:
         """
         return self._call(_run, task, services)
 
-    def count_candidates(self, task: Task, **services: Unpack[Services]) -> int:
-        return self._call(_count_candidates, task, services)
+    def list_candidates(self, task: Task, **services: Unpack[Services]) -> list[str]:
+        """The precision of each."""
+        return self._call(_list_candidates, task, services)
 
     def make_candidate(self, task: Task, number: int, **services: Unpack[Services]) -> MadeCandidate:
         """Into `candidate_output`. It shares work with those that this runner made before."""
@@ -186,8 +187,8 @@ def _maker(task: Task, parent: Parent) -> CandidateMaker:
     return _makers[0]
 
 
-def _count_candidates(task: Task, parent: Parent) -> int:
-    return _maker(task, parent).count
+def _list_candidates(task: Task, parent: Parent) -> list[str]:
+    return list(_maker(task, parent).precisions)
 
 
 def _make_candidate(task: Task, parent: Parent, number: int) -> MadeCandidate:
