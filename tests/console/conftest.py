@@ -16,9 +16,11 @@ from tests.service import TIMEOUT, running_service
 # The first draws no window around the page, and costs far less.
 BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 CHROMIUM = next(filter(None, map(shutil.which, BROWSERS)), None)
-OFFLINE = [
+FLAGS = [
     "--disable-gpu",
     "--disable-quic",
+    "--disable-site-isolation-trials",
+    "--in-process-gpu",
     "--no-first-run",
     "--disable-background-networking",
     "--disable-component-update",
@@ -51,7 +53,7 @@ def tab():
     assert CHROMIUM, "CI must have Chromium on its PATH."
     expect.set_options(timeout=TIMEOUT * 1000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
         page = browser.new_page(reduced_motion="reduce")
         page.set_default_timeout(TIMEOUT * 1000)
         yield page

@@ -6,6 +6,7 @@ import time
 
 from playwright.sync_api import expect
 
+from seamline.schema.report import CandidateResult, Choice, Failure
 from tests.console.site import IDLE_BACKEND, NAME, PROJECT
 from tests.report.reports import measured
 from tests.service import wait_until
@@ -124,33 +125,36 @@ def test_a_model_goes_from_upload_to_report_and_comparison_under_a_path_prefix(p
     expect(row(page, r"batch.*1\.\.4.*2\.\.4.*breaks")).to_be_visible()
 
 
-def test_a_job_that_chose_shows_its_candidates_in_a_table_and_a_plot(page, site):
-    job = site.run(
-        candidates=[{}, {"precision": "fp16"}, {"require_full": True, "exclude_ops": ["Tanh", NAME]}]
-    )
-    choice = site.get(f"jobs/{job['id']}/report")["choice"]
-    for place, within in ((f"/jobs/{job['id']}", page), (f"/jobs/{job['id']}/report", report(page))):
-        go(page, place)
-        expect(within.get_by_text(choice["detail"]).first).to_be_visible()
-        expect(within.locator(".plot circle")).to_have_count(2)
-        expect(row(within, "onerror.*would fall back.*failed")).to_be_visible()
-        assert fits_a_phone(page)
-
-
-def test_latencies_and_limitations_are_on_the_job_in_its_report_and_in_a_comparison(page, site):
+def test_latencies_candidates_and_limitations_are_on_the_job_in_its_report_and_in_a_comparison(page, site):
     before, after = site.run(), site.run()
     verification = site.store.jobs.report(PROJECT, after["id"]).verification
     limited = verification.model_copy(update={"limitations": (f"{NAME} was not compared.",)})
+    served = {"options": {}, "seconds": 1, "verification": "passed", "engines": 1, "engine_bytes": 9000}
+    candidates = (
+        CandidateResult(name="fp32", error=0, latency_ms=4, **served),
+        CandidateResult(name="fp16", error=1e-3, latency_ms=2.5, **served),
+        CandidateResult(
+            name=NAME, options={}, seconds=1, failure=Failure(code="crashed", detail="It crashed.")
+        ),
+    )
+    choice = Choice(candidate=1, measured=True, detail="fp16 is the fastest.")
     site.amend_report(before, measurement=measured(4.0))
-    site.amend_report(after, measurement=measured(2.5), verification=limited)
-    go(page, f"/jobs/{after['id']}")
-    expect(page.locator(".facts")).to_contain_text("2.5 mson GPU A; ONNX Runtime takes 12 ms")
-    for sentence in (limited.detail, *limited.limitations):
-        expect(page.locator(".advice").get_by_text(sentence)).to_be_visible()
-    link(page, "Open the report").click()
-    expect(row(report(page), "This bundle.*2.5")).to_be_visible()
+    site.amend_report(
+        after, measurement=measured(2.5), verification=limited, candidates=candidates, choice=choice
+    )
+
+    for place, within in ((f"/jobs/{after['id']}", page), (f"/jobs/{after['id']}/report", report(page))):
+        go(page, place)
+        expect(within.locator(".facts")).to_contain_text(re.compile(r"Latency.*2\.5 ms"))
+        for sentence in (limited.detail, *limited.limitations, choice.detail):
+            expect(within.get_by_text(sentence).first).to_be_visible()
+        expect(within.locator(".plot circle")).to_have_count(2)
+        expect(row(within, r"fp16.*chosen.*2\.5 ms")).to_be_visible()
+        expect(row(within, "onerror.*It crashed.*failed")).to_be_visible()
+        assert fits_a_phone(page)
     go(page, f"/compare/{before['id']}/{after['id']}")
     expect(row(page, "Latency, p50 4 ms 2.5 ms")).to_be_visible()
+    # Later jobs would reuse these results.
     for job in (before, after):
         site.http.delete(f"/v1/jobs/{job['id']}").raise_for_status()
 
@@ -458,8 +462,13 @@ def test_after_signing_out_neither_forward_nor_the_tabs_storage_has_anything(pag
     with page.expect_download():
         button(page, "report.json").click()
     link(page, "Open the report").click()
-    expect(report(page).get_by_role("heading", level=1)).to_be_visible()
-    page.go_back()
+    link(report(page), "Verification").click()
+    with page.expect_response("**/v1/links/*") as framed:
+        page.reload()
+    assert framed.value.ok
+    expect(report(page).get_by_role("heading", level=1)).to_be_attached()
+    page.evaluate("history.go(-2)")
+    expect(link(page, "Open the report")).to_be_visible()
     page.get_by_role("link", name="Sign out").click()
     with page.expect_response("**/v1/me"):
         page.go_forward()
