@@ -13,6 +13,8 @@ import onnxruntime
 from seamline.errors import ExecutionError
 
 CPU = "CPUExecutionProvider"
+OPTIMISE_ONCE = ("session.graph_optimizations_loop_level", "0")
+"""Once FP16 weights are widened for the CPU, a second round of optimisers crashes on some MatMuls."""
 
 _FATAL_ONLY = 4
 _PLAIN = ("float16", "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
@@ -42,6 +44,7 @@ class HostSession:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # By default, a MatMul that is fused with its weight's DequantizeLinear rounds its input to 8 bits.
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        options.add_session_config_entry(*OPTIMISE_ONCE)
         try:
             for library in libraries:
                 options.register_custom_ops_library(str(library))
