@@ -63,7 +63,9 @@ def test_asking_for_help_changes_nothing(out):
 
 def test_the_recipe_in_the_docs_fails_until_there_is_a_baseline_and_then_applies_the_gate(out):
     page = (Path(__file__).parents[2] / "docs" / "ci.md").read_text()
-    gated, first = re.findall(r"```sh\n(.*?)```", page.partition("### A baseline by labels")[2], re.DOTALL)[:2]
+    gated, first = re.findall(r"```sh\n(.*?)```", page.partition("### A baseline by labels")[2], re.DOTALL)[
+        :2
+    ]
     save_gapped(out.parent / "model.onnx")
     with running_service(out.parent / "service") as service:
 

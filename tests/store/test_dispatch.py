@@ -57,6 +57,7 @@ def test_a_gpu_serves_a_job_only_with_the_same_versions_and_while_it_is_not_drai
     needs = Needs.of(Options.parse(RTX | {"gates": {"engines_executed": True}}))
     assert needs.gpus(CPU, [CPU, ADA]) == {"": ADA}
     assert needs.lack([CPU]) == "a worker with the backend 'tensorrt-rtx' and a GPU"
+    assert needs.gpus(CPU, [worker_of("h100", gpu="sm90"), ADA]) == {"": ADA}, "it loads no such engine"
     newer = ADA.model_copy(update={"versions": {"onnx": "2"}})
     assert (needs.gpus(CPU, [CPU, newer]), needs.takers([CPU, newer])) == ({}, [newer])
     assert needs.lack([CPU, ADA.model_copy(update={"draining": True})])

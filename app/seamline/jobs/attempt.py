@@ -101,7 +101,7 @@ class Attempt:
                 return None
             report = process.runner.run(process.task, **services)
         artifacts = self._store_files(process.task.output, process.digests)
-        return _result(report, artifacts, self._key, [*lookups, *process.take_lookups()])
+        return self._result(report, artifacts, self._key, [*lookups, *process.take_lookups()])
 
     def candidate(self, number: int, count: int) -> Result | None:
         """None: other candidates are still to come."""
@@ -138,7 +138,17 @@ class Attempt:
         )
         key = chosen.key if all(each.key == chosen.key for each in candidates) else None
         lookups = [counter for each in candidates for counter in each.counters]
-        return _result(report, artifacts, key, lookups + [Counter("cache_misses", "job")] * bool(chosen.key))
+        return self._result(
+            report, artifacts, key, lookups + [Counter("cache_misses", "job")] * bool(chosen.key)
+        )
+
+    def _result(
+        self, report: Report, artifacts: tuple[Artifact, ...], key: str | None, lookups: list[Counter]
+    ) -> Result:
+        # A GPU that did not do its part may only have been out of memory.
+        untimed = report.summary.engines and len(report.measurements) < len(self._claim.devices)
+        key = key if is_repeatable(report) and not untimed else None
+        return Result(report.failure, report.summary, artifacts, key, None, (*lookups, *_stages(report)))
 
     @contextlib.contextmanager
     def _process(self) -> Iterator[tuple[JobProcess, Services]]:
@@ -176,13 +186,6 @@ class Attempt:
             files = [path for path in folder.iterdir() if path.is_file() and not path.is_symlink()]
         with ThreadPoolExecutor(4, thread_name_prefix="artifact") as threads:
             return tuple(threads.map(put, files))
-
-
-def _result(
-    report: Report, artifacts: tuple[Artifact, ...], key: str | None, lookups: list[Counter]
-) -> Result:
-    key = key if is_repeatable(report) else None
-    return Result(report.failure, report.summary, artifacts, key, None, (*lookups, *_stages(report)))
 
 
 def _stages(report: Report) -> list[Counter]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -141,12 +140,9 @@ class Fleet:
     def _send(self, path: Path) -> str:
         with self._sending:
             if (state := (path, path.stat().st_size, path.stat().st_mtime_ns)) not in self._sent:
-                # The job may be adding to this file, as it does to that of its weights.
-                with self._context.workspace.folder() as folder:
-                    copy, put = shutil.copyfile(path, folder / "copy"), self._store.blobs.put
-                    blob = self._retrying(
-                        put, self._claim.project, copy, job_id=self._claim.job.id, final=True
-                    )
+                blob = self._retrying(
+                    self._store.blobs.put, self._claim.project, path, job_id=self._claim.job.id
+                )
                 self._sent[state] = blob.sha256
             return self._sent[state]
 

@@ -18,7 +18,6 @@ from seamline.jobs.fleet import Fleet
 from seamline.jobs.journal import Journal
 from seamline.pipeline.entry.process import Services
 from seamline.pipeline.task import Task
-from seamline.schema.device import Device
 from seamline.schema.options import Options
 from seamline.store.dispatch import Claim
 from seamline.store.metrics import Counter, Name
@@ -39,9 +38,7 @@ class JobProcess:
             used = [offer for offer in context.worker.backends if offer.name in options.all_backends]
             if options.kind == "compile" and any(offer.makes_engines for offer in used):
                 context.compilers.prepare(claim.project)
-            self.task = self._fetch_task(
-                options, folder, claim.devices if any(offer.executes_engines for offer in used) else {}
-            )
+            self.task = self._fetch_task(options, folder)
             self._model_check = in_background(self._check_model)
             self._stack = stack.pop_all()
 
@@ -87,7 +84,7 @@ class JobProcess:
                 self.claim.project, key, source, self.digests.get(source), job=self.claim.job
             )
 
-    def _fetch_task(self, options: Options, folder: Path, gpus: dict[str, Device]) -> Task:
+    def _fetch_task(self, options: Options, folder: Path) -> Task:
         job, project, store = self.claim.job, self.claim.project, self._store
         datasets: dict[str, Any] = {}
         for path, description, id in (
@@ -113,7 +110,7 @@ class JobProcess:
             labels=job.labels,
             source_sha256=job.model_id,
             baseline=self._retrying(fetch_baseline, store, project, job, folder / "baseline"),
-            gpus=gpus,
+            gpus=self.claim.devices,
             config=store.settings.pipeline_config(),
             **datasets,
         )

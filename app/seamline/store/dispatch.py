@@ -66,7 +66,8 @@ class Claim:
 
     @property
     def devices(self) -> dict[str, Device]:
-        return {target: worker.device for target, worker in self.gpus.items() if worker.device}
+        """By target, those that are to execute its engines."""
+        return {target: w.device for target, w in self.gpus.items() if w.device and self.needs.executes(w)}
 
     @property
     def holds(self) -> sa.ColumnElement[bool]:
@@ -155,7 +156,7 @@ class Dispatch:
                     self._history.record(connection, claim.holds, "progress", line.message, **reached)
 
     def add_candidates(self, claim: Claim, precisions: Sequence[str]) -> None:
-        gpu = claim.devices.get("")
+        gpu = claim.gpus[""].device if "" in claim.gpus else None
         needs = claim.needs.model_copy(update={"gpu_model": gpu and gpu.name}).model_dump_json()
         with self._database.write(durable=False) as connection:
             if self._history.record(

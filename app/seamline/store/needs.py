@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Self
 
+from seamline.nvidia.editions import EDITIONS
 from seamline.schema.base import Frozen
+from seamline.schema.device import Device
 from seamline.schema.job import Worker, WorkerBackend
 from seamline.schema.options import Options
 
@@ -48,9 +50,11 @@ class Needs(Frozen):
         """By target, or under '', whose GPU serves the job when `worker` runs it."""
         offers = self._offers(worker)
         found: dict[str, Worker] = {}
-        for other in (worker, *self._able(workers)) if self._uses_gpu(worker) else ():
+        for other in (
+            (worker, *self._able(workers)) if self.executes(worker) or self._builds_on_gpu(worker) else ()
+        ):
             alike = (other.versions, self._offers(other)) == (worker.versions, offers)
-            if alike and other.device and self.gpu_model in (None, other.device.name):
+            if alike and other.device and self._suits(other.device):
                 found.setdefault(other.device.capability if self.targets else "", other)
         return {target: found[target] for target in self.targets or ("",) if target in found}
 
@@ -66,6 +70,15 @@ class Needs(Frozen):
             return f"{wanted} and a GPU of compute capability {', and one of '.join(missing)}"
         return f"{wanted} and {f'the GPU {self.gpu_model}' if self.gpu_model else 'a GPU'}"
 
+    def executes(self, worker: Worker) -> bool:
+        return any(backend.executes_engines for backend in self._offers(worker))
+
+    def _suits(self, device: Device) -> bool:
+        """Without targets, portable engines still do not load on every GPU."""
+        kinds = [EDITIONS[name].portable_targets for name in self.backends if name in EDITIONS]
+        loads = bool(self.targets) or not all(kinds) or all(device.capability in each for each in kinds)
+        return loads and self.gpu_model in (None, device.name)
+
     def _able(self, workers: Sequence[Worker]) -> list[Worker]:
         return [w for w in workers if not w.draining and len(self._offers(w)) == len(self.backends)]
 
@@ -75,11 +88,8 @@ class Needs(Frozen):
     def _builds_on_gpu(self, worker: Worker) -> bool:
         return any(backend.needs_gpu for backend in self._offers(worker))
 
-    def _uses_gpu(self, worker: Worker) -> bool:
-        return any(backend.needs_gpu or backend.executes_engines for backend in self._offers(worker))
-
     def _missing(self, worker: Worker, workers: Sequence[Worker]) -> list[str]:
         """The targets whose GPU the job cannot do without, and that `worker` would not find."""
-        required = self._builds_on_gpu(worker) or (self.execution and self._uses_gpu(worker))
+        required = self._builds_on_gpu(worker) or (self.execution and self.executes(worker))
         found = self.gpus(worker, workers)
         return [target for target in self.targets or ("",) if required and target not in found]
