@@ -26,6 +26,7 @@ GATE, WRONG = (Failure(code=code, detail="") for code in ("gate_failed", "verifi
         (result("a", error=0.001), result("b", "bf16", engine_bytes=98), "less error"),
         (result("a", "fp32", latency_ms=1), result("b", "int8", latency_ms=2), "as measured"),
         (result("a", latency_ms=2), result("b", latency_ms=1, failure=GATE), "as measured"),
+        (result("a", "int8", engines=1), result("b", "fp32", latency_ms=1), "not measured"),
         (result("a", failure=GATE), result("b", failure=WRONG, verification="failed"), "No candidate serves"),
     ],
 )

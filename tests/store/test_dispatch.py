@@ -1,4 +1,7 @@
+import threading
+
 import pytest
+import sqlalchemy as sa
 
 from seamline.errors import QuotaError
 from seamline.schema.options import Options
@@ -6,7 +9,8 @@ from seamline.store.dispatch import jobs_queue
 from seamline.store.needs import Needs
 from seamline.store.sweep import sweep
 from seamline.store.workflows import UNROUTED, candidate_id, workflows
-from tests.store.fixtures import PROJECT, add_model, enlist, result_of, start, submit, worker_of
+from tests.store.backing import ON_SERVERS
+from tests.store.fixtures import dequeue, PROJECT, add_model, enlist, result_of, start, submit, wait_for, worker_of
 
 RTX = {"backend": "tensorrt-rtx"}
 CPU = worker_of("cpu", ("tensorrt-rtx", "op-list"))
@@ -149,12 +153,55 @@ def test_candidates_come_before_other_jobs_keep_to_one_gpu_and_wait_like_jobs(st
     fp16, int8 = (workflow(store, candidate_id(job.id, number)).priority for number in range(2))
     assert int8 < fp16 < workflow(store, urgent.id).priority
 
-    store.workers.expire("w1")
+    change_workflows(store, status="SUCCESS")
+    store.workers.beat(worker_of(draining=True), 600)
     device = HOPPER.device.model_copy(update={"name": "Another"})
     store.workers.beat(HOPPER.model_copy(update={"device": device}), 600)
     assert start(store, candidate_id(job.id, 0), "hopper") is None
+    store.dispatch.hand_back(candidate_id(job.id, 0), "hopper")
     store.review.review_waiting()
     assert store.jobs.get(PROJECT, job.id).waiting_for.endswith("and the GPU A GPU")
+
+
+def test_a_job_that_had_not_begun_is_not_blamed_for_a_lost_worker(store):
+    job = submit(store)
+    for number in range(3):
+        dequeue(store, job.id, enlist(store, f"victim{number}"))
+        lose(store, f"victim{number}")
+    assert (store.jobs.get(PROJECT, job.id).state, workflow(store, job.id).recovery_attempts) == ("queued", 0)
+
+
+@pytest.mark.parametrize(("at_first", "later"), [([], {}), (["L4"], {"sm89": "L4"})])
+def test_a_gpu_that_comes_late_times_no_candidate(store, at_first, later):
+    def add_gpu(name):
+        device = ADA.device.model_copy(update={"name": name})
+        store.workers.beat(ADA.model_copy(update={"id": name, "device": device}), 600)
+
+    for name in at_first:
+        add_gpu(name)
+    job = submit(store, **RTX, targets=["sm89"])
+    store.dispatch.add_candidates(start(store, job.id), ["fp32", "fp16"])
+    add_gpu("L40S")
+    claim = start(store, candidate_id(job.id, 0), "L40S")
+    assert {target: device.name for target, device in claim.devices.items()} == later
+
+
+@pytest.mark.skipif(not ON_SERVERS, reason="about PostgreSQL's locks")
+def test_a_worker_that_publishes_just_behind_the_loss_of_its_job_changes_nothing(store, monkeypatch):
+    job = submit(store)
+    claim, result, send = start(store, job.id), result_of(store, {"a": b"1"}), store.signals.send
+    stale = threading.Thread(target=store.results.publish, args=(claim, result))
+
+    def send_once_it_waits(connection, topic):
+        if stale.ident is None:
+            stale.start()
+            wait_for(lambda: store.database.rows(sa.text("SELECT 1 FROM pg_locks WHERE NOT granted")))
+        send(connection, topic)
+
+    monkeypatch.setattr(store.signals, "send", send_once_it_waits)
+    store.dispatch.hand_back(job.id, "w1", "Its worker was lost.", lost=True)
+    stale.join()
+    assert (store.jobs.get(PROJECT, job.id).state, store.jobs.artifacts(PROJECT, job.id)) == ("queued", ())
 
 
 def test_cancelling_takes_a_job_out_of_its_queue(store):

@@ -19,4 +19,4 @@ CALL, ANSWER = b"C", b"A"
 
 @functools.cache
 def result_type(function: Callable[..., Any]) -> TypeAdapter[Any]:
-    return TypeAdapter(typing.get_type_hints(function).get("return", Any))
+    return TypeAdapter(typing.get_type_hints(function, include_extras=True).get("return", Any))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import logging
 import threading
@@ -29,6 +28,7 @@ from seamline.reuse.report import is_repeatable
 from seamline.schema.base import Frozen
 from seamline.schema.job import Artifact
 from seamline.schema.report import Report
+from seamline.store.database import outages
 from seamline.store.dispatch import Claim
 from seamline.store.metrics import Counter
 from seamline.store.objects import translated
@@ -54,6 +54,7 @@ class Attempt:
         self._journal = Journal(context.store, claim)
         self._key = claim_key(claim, context.worker, context.store.settings.pipeline_config())
         self._cleanup = contextlib.ExitStack()
+        self._goes_on = False
         self._named = {"job_id": claim.job.id, "project": claim.project}
 
     def run(self, work: Callable[[Attempt], Result | None]) -> None:
@@ -65,8 +66,9 @@ class Attempt:
         alarm.start()
         with self._cleanup:
             try:
-                with self._journal:
+                with self._journal, outages():
                     result = work(self)
+                self._goes_on = result is None
             except DesertedError as error:
                 hand_back = self._store.dispatch.hand_back
                 retry_forever(self._abandoned)(hand_back, claim.workflow_id, claim.worker_id, error.detail)
@@ -153,12 +155,9 @@ class Attempt:
     @contextlib.contextmanager
     def _process(self) -> Iterator[tuple[JobProcess, Services]]:
         process = self._kept.take(self._claim) or JobProcess(self._context, self._claim, self._cancel)
-        finish = process.close
-        self._cleanup.callback(lambda: finish())
+        self._cleanup.callback(lambda: self._kept.keep(process) if self._goes_on else process.close())
         with process.serving(self._claim, self._journal, self._cancel) as services:
             yield process, services
-        if process.task.options.chooses:
-            finish = functools.partial(self._kept.keep, process)
 
     def _publish(self, result: Result) -> None:
         publish = self._store.results.publish

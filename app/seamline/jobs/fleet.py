@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -20,7 +19,6 @@ from seamline.schema.build import BuildRequest, BuildResult
 from seamline.schema.execution import GpuRequest, GpuResult
 from seamline.schema.job import Worker
 from seamline.store.dispatch import Claim, steps_queue
-from seamline.store.workflows import MAINTENANCE
 
 _LOOK_SECONDS = 0.05
 
@@ -73,7 +71,7 @@ class Fleet:
             # The pipeline is about to cache this engine, so there is no need to keep it twice.
             return [self._context.compilers.build(self._claim.project, requests[0], self._cancel)]
         known = self._retrying(self._store.workflows.find, [step.id for step in steps.values()])
-        if earlier := sum(each.status == "SUCCESS" or each.name != "step" for each in known.values()):
+        if earlier := sum(each.status == "SUCCESS" for each in known.values()):
             self._log(f"{earlier} of {len(steps)} builds were finished earlier, and are not repeated.")
         for step in steps.values():
             if step.id not in known and step.id not in own:
@@ -127,9 +125,8 @@ class Fleet:
         result = self._context.compilers.build(self._claim.project, request, self._cancel)
         outputs = store_outputs(self._context, step.order, {} if result.fault else step.outputs, self._cancel)
         outcome = Outcome(worker_id=self._context.worker.id, build=result, outputs=outputs)
-        self._retrying(
-            self._store.dispatch.add_step, "finished step", step.id, MAINTENANCE, outcome.model_dump_json()
-        )
+        order = step.order.model_copy(update={"outcome": outcome}).model_dump_json()
+        self._retrying(self._store.dispatch.add_step, step.id, step.queue, order)
         return result
 
     def _serving(self, queue: str) -> list[Worker]:
@@ -151,18 +148,19 @@ class Fleet:
             n: self._send(path) for n, path in step.inputs.items() if path.is_file()
         }
         order = step.order.model_copy(update={"inputs": inputs}).model_dump_json()
-        self._retrying(self._store.dispatch.add_step, "step", step.id, step.queue, order)
+        self._retrying(self._store.dispatch.add_step, step.id, step.queue, order)
 
     def _collect(self, step: _Step, what: str) -> Outcome:
-        served = time.monotonic()
+        # Counted in looks, so that an outage of the database adds nothing.
+        unserved = 0.0
         while (found := self._retrying(self._store.workflows.find, [step.id])[step.id]).status != "SUCCESS":
             if self._cancel.wait(_LOOK_SECONDS):
                 raise JobCancelledError("The job was cancelled.")
             if found.status == "ERROR":
                 raise SeamlineError("A worker hit an internal error. Its log has the details.")
-            if found.status != "ENQUEUED" or self._serving(step.queue):
-                served = time.monotonic()
-            elif time.monotonic() - served > self._store.settings.worker_timeout_seconds:
+            is_served = found.status != "ENQUEUED" or self._serving(step.queue)
+            unserved = 0 if is_served else unserved + _LOOK_SECONDS
+            if unserved > self._store.settings.worker_timeout_seconds:
                 raise DesertedError("No worker is left for one of its steps.")
         outcome = Outcome.model_validate_json(str(found.output))
         if outcome.failure is not None:

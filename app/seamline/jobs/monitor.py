@@ -17,7 +17,7 @@ class WorkerMonitor:
     """Each worker has one. An API process without a worker runs its own, for the time when none is alive."""
 
     def __init__(self, store: Store, recover: Callable[[set[str]], None] | None = None) -> None:
-        """`recover` has DBOS queue the workflows of dead workers again, which only a worker can."""
+        """`recover` hears the dead workers each turn. Only a worker can have DBOS recover their steps."""
         self._store = store
         self._recover = recover
         self._timeout = store.settings.worker_timeout_seconds
@@ -34,7 +34,7 @@ class WorkerMonitor:
     def _turn(self) -> None:
         trust_silence = self._in_touch()
         dead = self._store.review.note_lost_workers(trust_silence=trust_silence)
-        if dead and self._recover is not None:
+        if self._recover is not None:
             self._recover(dead)
         self._store.review.match_workflows()
         if trust_silence:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from seamline.errors import DiskFullError, JobCancelledError, SeamlineError, is_disk_full
+from seamline.errors import DiskFullError, JobCancelledError, SeamlineError, WorkerLostError, is_disk_full
 from seamline.jobs.context import WorkerContext
 from seamline.schema.base import Frozen
 from seamline.schema.build import BuildRequest, BuildResult
@@ -21,6 +21,15 @@ logger = logging.getLogger(__name__)
 _TIMING_CACHE = "timing_cache.seamline"
 
 
+class Outcome(Frozen):
+    worker_id: str
+    build: BuildResult = BuildResult()
+    execution: GpuResult = GpuResult()
+    outputs: dict[str, str] = {}
+    failure: Failure | None = None
+    """Set for a fault that is not the partition's, like a full disk."""
+
+
 class Order(Frozen):
     project: str
     job_id: str
@@ -30,15 +39,8 @@ class Order(Frozen):
     inputs: dict[str, str] = {}
     """Blobs, by the names that they have in the step's folder."""
     outputs: tuple[str, ...] = ()
-
-
-class Outcome(Frozen):
-    worker_id: str
-    build: BuildResult = BuildResult()
-    execution: GpuResult = GpuResult()
-    outputs: dict[str, str] = {}
-    failure: Failure | None = None
-    """Set for a fault that is not the partition's, like a full disk."""
+    outcome: Outcome | None = None
+    """Set where the job's own worker has done the step, so that DBOS only keeps the outcome."""
 
 
 def moved(request: BuildRequest, folder: Path) -> BuildRequest:
@@ -52,11 +54,17 @@ def moved(request: BuildRequest, folder: Path) -> BuildRequest:
 
 
 def run_step(context: WorkerContext, order: Order, losses: int, cancel: threading.Event) -> Outcome:
+    if order.outcome is not None:
+        return order.outcome
     outcome = Outcome(worker_id=context.worker.id)
     if losses >= context.store.settings.max_attempts:
-        lost = f"{losses} workers were lost while they worked on it."
-        results = {"build": BuildResult(fault="crash", error=lost), "execution": GpuResult(error=lost)}
-        return outcome.model_copy(update=results)
+        lost = (
+            f"{losses} workers were lost while they {'built it' if order.build else 'executed its engines'}."
+        )
+        failure = None if order.build else Failure.of(WorkerLostError(lost))
+        return outcome.model_copy(
+            update={"build": BuildResult(fault="crash", error=lost), "failure": failure}
+        )
     try:
         folder, present = context.workspace.step_folder(order.job_id)
         for name in {*order.outputs, *(n for n, sha256 in order.inputs.items() if present.get(n) != sha256)}:

@@ -28,11 +28,13 @@ from seamline.store.dispatch import jobs_queue, steps_queue
 from seamline.store.migrate import OUTDATED
 from seamline.store.results import Result
 from seamline.store.sweep import sweep
-from seamline.store.workflows import APPLICATION, MAINTENANCE, VERSION
+from seamline.store.workflows import APPLICATION, VERSION
 
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
+
+_MAINTENANCE = "chores"  # The name is stored with queued workflows.
 
 
 class _Left(BaseException):
@@ -51,6 +53,7 @@ class Workflows:
         self._kept = KeptProcesses()
         self._after_loss = threading.Lock()
         self._webhooks_started: set[str] = set()
+        self._idle: set[str] = set()
         self._sweep_started = -1
         # With a handler of its own, DBOS leaves its records to the service's logging.
         logging.getLogger("dbos").addHandler(logging.NullHandler())
@@ -69,7 +72,7 @@ class Workflows:
             }
         )
         self._define()
-        DBOS.listen_queues([MAINTENANCE, *self._queues])
+        DBOS.listen_queues([_MAINTENANCE, *self._queues])
 
     def _define(self) -> None:
         @DBOS.workflow(name="job", max_recovery_attempts=None)
@@ -83,11 +86,6 @@ class Workflows:
         @DBOS.workflow(name="step", max_recovery_attempts=None)
         def step(order: str) -> str | None:
             return self._step(self._run_step, order)
-
-        @DBOS.workflow(name="finished step")
-        def finished_step(outcome: str) -> str:
-            """Keeps the outcome of a step that its job's own worker did."""
-            return outcome
 
         @DBOS.workflow(name="webhook")
         def webhook(id: str, attempt: int) -> None:
@@ -107,7 +105,7 @@ class Workflows:
     def start(self) -> None:
         slots, register = self._context.worker.slots, self._store.workflows.client.register_queue
         with outages():
-            register(MAINTENANCE, worker_concurrency=16)
+            register(_MAINTENANCE, worker_concurrency=16)
             # A limit for each partition is what has DBOS take turns among them, and a partition is a project.
             limits = {"worker_concurrency": slots, "partition_worker_concurrency": slots}
             register(self._queues[0], polling_interval_sec=0.1, **limits)  # type: ignore[arg-type]
@@ -142,40 +140,44 @@ class Workflows:
         """Stop what was cancelled or given to another worker, and fill free slots."""
         # Read first: DBOS has given this worker whatever had begun by then.
         running = {stop: id for stop, id in dict(self._running).items() if id.startswith("job_")}
-        held = self._store.dispatch.held(self._id) if running else set()
+        dispatch = self._store.dispatch
+        held = dispatch.held(self._id) if running else set()
         for stop in (stop for stop, id in running.items() if id not in held):
             stop.set()
+        self._kept.close_ended(dispatch.is_open)
+        self._context.workspace.remove_step_folders(
+            lambda job: any(id.startswith(job) for id in running.values()) or dispatch.is_open(job)
+        )
         if self._takes_work and len(self._in_slots) < self._context.worker.slots:
-            self._store.dispatch.route(self._context.worker)
+            dispatch.route(self._context.worker)
         for queue in self._queues if self._takes_work else ():
             DBOS.wake_queue(queue)
-        self._kept.close_ended(self._store.dispatch.is_open)
-        self._context.workspace.remove_step_folders(
-            lambda job: (
-                any(id.startswith(job) for id in list(self._running.values()))
-                or self._store.dispatch.is_open(job)
-            )
-        )
 
     def start_maintenance(self) -> None:
         """Start what is due. Every worker does, and the ids make one workflow of each."""
         untried = set(self._store.deliveries.untried())
         for id in untried - self._webhooks_started:
             self._enqueue_webhook(id, 1)
-            DBOS.wake_queue(MAINTENANCE)
+            DBOS.wake_queue(_MAINTENANCE)
         self._webhooks_started = untried
         seconds = self._store.settings.sweep_seconds
         if (period := int(time.time() // seconds * seconds)) != self._sweep_started:
             with SetWorkflowID(f"sweep {period}"):
-                DBOS.enqueue_workflow(MAINTENANCE, self._sweep)
+                DBOS.enqueue_workflow(_MAINTENANCE, self._sweep)
             self._sweep_started = period
 
     def recover(self, dead: set[str]) -> None:
         DBOS.recover_workflows(sorted(dead - {self._id}))
+        # DBOS leaves a workflow pending if it cannot record its end, as on a full disk.
+        pending = DBOS.list_workflows(status="PENDING", executor_id=self._id, load_input=False)
+        idle = {one.workflow_id for one in pending} - set(dict(self._running).values())
+        for id in idle & self._idle:
+            self._store.dispatch.hand_back(id, self._id)
+        self._idle = idle - self._idle
 
     def _enqueue_webhook(self, id: str, attempt: int) -> None:
         with SetWorkflowID(f"webhook {id} {attempt}"):
-            DBOS.enqueue_workflow(MAINTENANCE, self._webhook, id, attempt)
+            DBOS.enqueue_workflow(_MAINTENANCE, self._webhook, id, attempt)
 
     def _attempt(self, stop: Stop, work: Callable[[Attempt], Result | None]) -> None:
         id, dispatch, retrying = str(DBOS.workflow_id), self._store.dispatch, retry_forever(stop.abandoned)

@@ -85,6 +85,9 @@ def choose(results: Sequence[CandidateResult]) -> Choice:
     standing = min(map(_standing, results))
     left = [each for each in results if _standing(each) == standing]
     timed = [each for each in left if each.latency_ms is not None]
+    if any(each.engines and each.latency_ms is None for each in left):
+        # The fastest may be one that was not timed.
+        timed = []
     if left[0].failure is not None:
         best, detail = left[0], f"No candidate serves. The rest of this report is that of {left[0].name}."
     elif timed:

@@ -52,6 +52,14 @@ def owned(workflow_id: str, worker_id: str) -> sa.ColumnElement[bool]:
     return (jobs.c.id == workflow_id.partition(" ")[0]) & ACTIVE & mine.exists()
 
 
+def lock_job(connection: sa.Connection, which: sa.ColumnElement[bool]) -> bool:
+    """Whether `which` selects a job, which then stays so until the commit."""
+    query = sa.select(jobs.c.id).where(which)
+    connection.execute(query.with_for_update(of=jobs))
+    # After waiting for a lock, PostgreSQL reads the locked row again, but not that of the workflow.
+    return connection.scalar(query) is not None
+
+
 @dataclass(frozen=True)
 class Claim:
     """A job, as the worker that runs it or one of its candidates found it."""
@@ -92,7 +100,9 @@ class Dispatch:
             workers = live_workers(connection) if wanted else ()
 
         def is_first_free(takers: Sequence[Worker]) -> bool:
-            free = (each for each in takers if each.id == worker.id or each.running < each.slots)
+            # Workers of another release may take their jobs in another way.
+            alike = (each for each in takers if each.versions == worker.versions)
+            free = (each for each in alike if each.id == worker.id or each.running < each.slots)
             return next(map(jobs_queue, free), None) == queue
 
         if served := [n for n in wanted if is_first_free(Needs.model_validate_json(n).takers(workers))]:
@@ -130,6 +140,8 @@ class Dispatch:
             )
             if started is None:
                 return None
+            # What still waits may now be for a worker of another kind.
+            self._signals.send(connection, WORK)
             if row.started_at is None:
                 waited = started.started_at - row.created_at
                 self._metrics.add(connection, Counter("wait_seconds", needs.label, 1, waited))
@@ -156,8 +168,8 @@ class Dispatch:
                     self._history.record(connection, claim.holds, "progress", line.message, **reached)
 
     def add_candidates(self, claim: Claim, precisions: Sequence[str]) -> None:
-        gpu = claim.gpus[""].device if "" in claim.gpus else None
-        needs = claim.needs.model_copy(update={"gpu_model": gpu and gpu.name}).model_dump_json()
+        models = {target: worker.device.name for target, worker in claim.gpus.items() if worker.device}
+        needs = claim.needs.model_copy(update={"gpu_models": models}).model_dump_json()
         with self._database.write(durable=False) as connection:
             if self._history.record(
                 connection, claim.holds, "log", f"Queued {len(precisions)} candidates.", needs=needs
@@ -165,9 +177,9 @@ class Dispatch:
                 self._workflows.enqueue_candidates(connection, claim.project, claim.job.id, precisions)
                 self._signals.send(connection, WORK)
 
-    def add_step(self, name: str, id: str, queue: str, argument: str) -> None:
+    def add_step(self, id: str, queue: str, order: str) -> None:
         with self._database.write(durable=False) as connection:
-            self._workflows.enqueue(connection, name, id, argument, queue=queue)
+            self._workflows.enqueue(connection, "step", id, order, queue=queue)
             self._signals.send(connection, WORK)
 
     def is_open(self, job_id: str) -> bool:
@@ -185,10 +197,7 @@ class Dispatch:
         )
         part = workflow_id.partition(" ")[2]
         with self._database.write(durable=False) as connection:
-            # Locked first, so that of two monitors the second finds the workflow gone.
-            connection.execute(sa.select(jobs.c.id).where(which).with_for_update(of=jobs))
-            if connection.scalar(sa.select(jobs.c.id).where(which)) is None:
-                return
+            lock_job(connection, which)
             if cause and part.startswith("candidate"):
                 self._history.record(
                     connection, which, "log", f"{cause} Queued {part} again.", worker_id=None

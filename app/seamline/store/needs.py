@@ -17,8 +17,8 @@ class Needs(Frozen):
     targets: tuple[str, ...] = ()
     execution: bool = False
     """A gate can pass only if the engines are executed."""
-    gpu_model: str | None = None
-    """Where no target says so, what makes all of a job's candidates use one kind of GPU."""
+    gpu_models: dict[str, str] | None = None
+    """By target, the only GPUs that the job's candidates use, so that their latencies can be compared."""
 
     @classmethod
     def of(cls, options: Options) -> Self:
@@ -66,9 +66,10 @@ class Needs(Frozen):
             return wanted
         if not (missing := min((self._missing(worker, workers) for worker in able), key=len)):
             return None
-        if self.targets:
-            return f"{wanted} and a GPU of compute capability {', and one of '.join(missing)}"
-        return f"{wanted} and {f'the GPU {self.gpu_model}' if self.gpu_model else 'a GPU'}"
+        if self.gpu_models:
+            return f"{wanted} and the GPU {', and the '.join(self.gpu_models[each] for each in missing)}"
+        kinds = f" of compute capability {', and one of '.join(missing)}" if self.targets else ""
+        return f"{wanted} and a GPU{kinds}"
 
     def executes(self, worker: Worker) -> bool:
         return any(backend.executes_engines for backend in self._offers(worker))
@@ -77,7 +78,7 @@ class Needs(Frozen):
         """Without targets, portable engines still do not load on every GPU."""
         kinds = [EDITIONS[name].portable_targets for name in self.backends if name in EDITIONS]
         loads = bool(self.targets) or not all(kinds) or all(device.capability in each for each in kinds)
-        return loads and self.gpu_model in (None, device.name)
+        return loads and (self.gpu_models is None or device.name in self.gpu_models.values())
 
     def _able(self, workers: Sequence[Worker]) -> list[Worker]:
         return [w for w in workers if not w.draining and len(self._offers(w)) == len(self.backends)]

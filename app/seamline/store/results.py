@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from seamline.schema.job import Artifact
 from seamline.schema.report import Failure, Summary
 from seamline.store.database import Database
-from seamline.store.dispatch import Claim
+from seamline.store.dispatch import Claim, lock_job
 from seamline.store.history import History
 from seamline.store.metrics import Counter
 from seamline.store.projects import Projects
@@ -38,7 +38,7 @@ class Results:
         """The state and all artifacts appear in one commit. False: the claim is gone, and nothing changed."""
         holds = claim.holds
         with self._database.write(durable=False) as connection:
-            if connection.scalar(sa.select(jobs.c.id).where(holds).with_for_update()) is None:
+            if not lock_job(connection, holds):
                 return False
             if result.artifacts:
                 size = sum(artifact.size for artifact in result.artifacts)
@@ -48,7 +48,7 @@ class Results:
             verdict = result.summary.verdict if result.summary else ""
             self._history.end(
                 connection,
-                holds,
+                jobs.c.id == claim.job.id,
                 "failed" if result.error else "succeeded",
                 result.error.detail if result.error else verdict or "Succeeded.",
                 error=result.error,

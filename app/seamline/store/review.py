@@ -16,7 +16,7 @@ from seamline.store.settings import ServiceSettings
 from seamline.store.submissions import waiting_message
 from seamline.store.tables import jobs
 from seamline.store.workers import Workers
-from seamline.store.workflows import FAILED, OF_JOB, PENDING, Workflows, workflows
+from seamline.store.workflows import FAILED, OF_JOB, PENDING, TAKES_SLOT, Workflows, workflows
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Review:
 
     def note_lost_workers(self, *, trust_silence: bool) -> set[str]:
         """Queue their jobs again. Returns those that had workflows, the rest of which DBOS is to recover."""
-        running = self._database.rows(sa.select(workflows).where(PENDING))
+        query = sa.select(workflows, jobs.c.worker_id).outerjoin(jobs, OF_JOB).where(PENDING)
+        running = self._database.rows(query)
         dead = self._workers.dead({row.executor_id for row in running}, trust_silence=trust_silence)
         limit = self._settings.max_attempts
         detail = (
@@ -38,9 +39,11 @@ class Review:
             "It may need more memory than they have: look at their logs, and at SEAMLINE_MEMORY_BYTES."
         )
         for row in (row for row in running if row.executor_id in dead and row.name in ("job", "candidate")):
-            if row.recovery_attempts >= limit:
+            # One that had not begun did not cause the loss.
+            lost = row.worker_id is not None
+            if lost and row.recovery_attempts >= limit:
                 self._fail(owned(row.workflow_uuid, row.executor_id), WorkerLostError(detail))
-            self._dispatch.hand_back(row.workflow_uuid, row.executor_id, "Its worker was lost.", lost=True)
+            self._dispatch.hand_back(row.workflow_uuid, row.executor_id, "Its worker was lost.", lost=lost)
         return dead
 
     def match_workflows(self) -> None:
@@ -60,7 +63,7 @@ class Review:
     def review_waiting(self) -> None:
         """Have each job that no live worker can serve say so, and fail it when its time is up."""
         c, seconds, workers = jobs.c, self._settings.no_worker_seconds, self._workers.live()
-        unattended = ACTIVE & sa.func.coalesce(c.worker_id, "").not_in([worker.id for worker in workers])
+        unattended = ACTIVE & ~sa.exists().where(PENDING, TAKES_SLOT, OF_JOB)
         for text in self._database.scalars(sa.select(c.needs).where(unattended).distinct()):
             lack = Needs.model_validate_json(text).lack(workers)
             alike = unattended & (c.needs == text)

@@ -20,7 +20,6 @@ APPLICATION = "seamline"
 VERSION = "1"
 UNROUTED = "unrouted"
 """The queue that no worker polls. Jobs lie in it until a worker that can serve them has a free slot."""
-MAINTENANCE = "chores"  # The name is stored with queued workflows.
 _JOB_ID_LENGTH = 30
 
 # DBOS documents this table. Its API can neither join it with ours nor move only a workflow that still waits.
@@ -72,7 +71,10 @@ class Workflows:
     ) -> None:
         for number, precision in enumerate(precisions):
             # Quantising takes longest, and begun last it would leave the other workers idle.
-            order = {"queue_partition_key": project, "priority": 1 if precision in QUANTISED else 2}
+            order: dict[str, Any] = {
+                "queue_partition_key": project,
+                "priority": 1 if precision in QUANTISED else 2,
+            }
             arguments = (candidate_id(job_id, number), number, len(precisions))
             self.enqueue(connection, "candidate", *arguments, queue=UNROUTED, **order)
 

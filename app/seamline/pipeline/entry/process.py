@@ -9,7 +9,9 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypedDict, TypeVar, Unpack
+
+from pydantic import Field
 
 from seamline.collector import starting_up
 from seamline.errors import ChildError, InvalidDatasetError, InvalidModelError, SeamlineError
@@ -22,6 +24,7 @@ from seamline.schema.build import BuildRequest
 from seamline.schema.config import PipelineConfig
 from seamline.schema.description import DatasetDescription, Inspection
 from seamline.schema.execution import GpuRequest
+from seamline.schema.options import MOST_CANDIDATES
 from seamline.schema.progress import Progress
 from seamline.schema.report import Report
 
@@ -187,7 +190,9 @@ def _maker(task: Task, parent: Parent) -> CandidateMaker:
     return _makers[0]
 
 
-def _list_candidates(task: Task, parent: Parent) -> list[str]:
+def _list_candidates(
+    task: Task, parent: Parent
+) -> Annotated[list[str], Field(min_length=1, max_length=MOST_CANDIDATES)]:
     return list(_maker(task, parent).precisions)
 
 
