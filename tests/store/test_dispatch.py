@@ -10,7 +10,17 @@ from seamline.store.needs import Needs
 from seamline.store.sweep import sweep
 from seamline.store.workflows import UNROUTED, candidate_id, workflows
 from tests.store.backing import ON_SERVERS
-from tests.store.fixtures import dequeue, PROJECT, add_model, enlist, result_of, start, submit, wait_for, worker_of
+from tests.store.fixtures import (
+    PROJECT,
+    add_model,
+    dequeue,
+    enlist,
+    result_of,
+    start,
+    submit,
+    wait_for,
+    worker_of,
+)
 
 RTX = {"backend": "tensorrt-rtx"}
 CPU = worker_of("cpu", ("tensorrt-rtx", "op-list"))

@@ -7,13 +7,17 @@ import os
 import secrets
 import socket
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
 from seamline.errors import InputError, choices
 from seamline.isolation import Child
 from seamline.reuse.key import installed_versions
 from seamline.schema.device import Device
 from seamline.schema.job import Worker, WorkerBackend
-from seamline.store import ServiceSettings
+
+if TYPE_CHECKING:
+    # The child that looks for backends imports this module, and has no use for SQLAlchemy.
+    from seamline.store import ServiceSettings
 
 logger = logging.getLogger(__name__)
 
