@@ -120,13 +120,22 @@ def takeover_seconds(events: list[dict], faults: list[tuple[str, float]]) -> lis
     return found
 
 
-def measure(client: Client, chaos: Chaos, count: int) -> list[str]:
+def model_numbers(jobs: int, models: int, seed: int) -> list[int]:
+    """One for each job. New models come evenly, and the jobs between them repeat an earlier one."""
+    chance, numbers = random.Random(seed), []
+    for job in range(jobs):
+        newest = job * models // jobs
+        numbers.append(chance.randint(0, newest) if newest in numbers else newest)
+    return numbers
+
+
+def measure(client: Client, chaos: Chaos, numbers: list[int]) -> list[str]:
     client.wait_until_ready(chaos.apis, chaos.workers)
     began = time.monotonic()
     chaos.start()
     try:
         with ThreadPoolExecutor(6) as threads:
-            accepted = list(threads.map(lambda number: run_job(client, number), range(count)))
+            accepted = list(threads.map(lambda number: run_job(client, number), numbers))
     finally:
         chaos.done.set()
         chaos.join()
@@ -153,6 +162,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--jobs", type=int, default=200)
+    parser.add_argument("--models", type=int, help="if fewer than the jobs, the others reuse a result")
     parser.add_argument("--fault-seconds", type=float, default=15, help="between two faults")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="a folder in which to leave the processes' logs")
@@ -170,8 +180,9 @@ def main() -> int:
         workers = [Process(folder / f"worker{number}", settings, "worker") for number in range(3)]
         for process in (*apis, *workers):
             stack.callback(process.kill)
+        numbers = model_numbers(arguments.jobs, arguments.models or arguments.jobs, arguments.seed)
         problems = measure(
-            Client(ports), Chaos(apis, workers, arguments.fault_seconds, arguments.seed), arguments.jobs
+            Client(ports), Chaos(apis, workers, arguments.fault_seconds, arguments.seed), numbers
         )
     print("\n".join(problems) or "Every accepted job ended once, and every artifact matches its hash.")
     return 1 if problems else 0
