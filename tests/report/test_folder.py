@@ -86,8 +86,12 @@ def optimize(request):
 )
 def test_a_job_without_a_report_leaves_only_its_failure(optimize, model, out, options, error):
     with pytest.raises(error) as caught:
-        optimize(model, out, options)
+        optimize(model, out, options, labels={"commit": "4f2a"})
     assert left(out) == VERDICTS
+    summary = (out / "summary.md").read_text()
+    assert "`commit=4f2a`" in summary
+    if error is NotFullyCompiledError:
+        assert ("Job `job_" in summary) == (optimize is not seamline.optimize)
     assert failure(out).startswith(f"{error.code}: {caught.value.detail[:30]}")
 
 
@@ -163,6 +167,7 @@ def test_a_cancelled_job_and_a_lost_server_leave_only_their_failure(model, tmp_p
             )
     assert left(cancelled) == left(lost) == VERDICTS
     assert failure(cancelled).startswith("cancelled")
+    assert f"Job `{job.id}`" in (cancelled / "summary.md").read_text()
     assert failure(lost).startswith("server_unreachable")
 
 

@@ -17,10 +17,10 @@ from seamline.client.releases import Releases
 from seamline.client.tokens import Credential, TokenSource
 from seamline.errors import JobCancelledError, ReportedError, SeamlineError
 from seamline.fetch import fetch_model, is_address
-from seamline.report.folder import baseline_of, output_folder
+from seamline.report.folder import JobIdentity, baseline_of, output_folder
 from seamline.schema.api import Link
 from seamline.schema.diff import Diff
-from seamline.schema.job import Artifact, Dataset, Event, Job, JobRequest, Model, Page, State
+from seamline.schema.job import Artifact, Dataset, Event, Job, JobRequest, Model, Page, State, parse_labels
 from seamline.schema.options import Options
 from seamline.schema.report import Report
 
@@ -78,7 +78,9 @@ class Client:
         on_event: Callable[[Event], None] | None = None,
     ) -> Report:
         """Upload, submit, follow and download. If it is interrupted, it cancels its job."""
-        with output_folder(output, (model, samples, calibration), baseline_of(options)) as staging:
+        identity = JobIdentity()
+        with output_folder(output, (model, samples, calibration), baseline_of(options), identity) as staging:
+            identity.labels = parse_labels(labels or {})
             _request("", options, (None, None), labels, priority, None)
             datasets = [
                 None if each is None else self.upload_dataset(each).id for each in (samples, calibration)
@@ -88,6 +90,7 @@ class Client:
             key, job = str(uuid.uuid4()), None
             try:
                 job = self._submit(request, key)
+                identity.id = job.id
                 if on_submit:
                     on_submit(job)
                 job = self._follow(job.id, on_event)
@@ -158,8 +161,10 @@ class Client:
         self, job_id: str, output: StrPath | None = None, *, on_event: Callable[[Event], None] | None = None
     ) -> Report:
         """Wait, download the artifacts into `output`, and then return the report or raise the job's error."""
-        with output_folder(output, (None, *self._uploaded)) as staging:
+        identity = JobIdentity(job_id)
+        with output_folder(output, (None, *self._uploaded), job=identity) as staging:
             job = self._follow(job_id, on_event)
+            identity.labels = job.labels
             report = self._collect(job, None if output is None else staging)
         return _passed(job, report)
 

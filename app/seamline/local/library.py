@@ -21,7 +21,7 @@ from seamline.local.reuse import JobCache
 from seamline.pipeline.admission import check_backends
 from seamline.pipeline.entry.process import Runner
 from seamline.pipeline.task import Baseline, Task
-from seamline.report.folder import baseline_of, output_folder
+from seamline.report.folder import JobIdentity, baseline_of, output_folder
 from seamline.report.reading import model_beside, read_report
 from seamline.report.wording import size
 from seamline.schema.config import PipelineConfig
@@ -86,9 +86,10 @@ def _run(
     labels: Mapping[str, str] | None,
     on_progress: Callable[[Progress], None] | None,
 ) -> Report:
-    with output_folder(output, (model, samples, calibration), baseline_of(options)) as staging:
+    identity = JobIdentity()
+    with output_folder(output, (model, samples, calibration), baseline_of(options), identity) as staging:
+        identity.labels = checked = parse_labels(labels or {})
         settings = LocalSettings.read()
-        checked = parse_labels(labels or {})
         config = settings.pipeline_config()
         task = _task(model, _options(options, kind), samples, calibration, staging, config, on_progress)
         task = task.model_copy(update={"labels": checked})

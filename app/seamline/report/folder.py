@@ -7,7 +7,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +23,24 @@ StrPath = str | os.PathLike[str]
 _REPORT = "report.json"
 # Where a report goes that may not take the place of its own baseline.
 _NEW_REPORT = "report.new.json"
-_VERDICTS = {"summary.md": render_markdown_failure, "junit.xml": render_junit_failure}
+_VERDICTS = ("summary.md", "junit.xml")
 _UNFINISHED = Failure(code="unfinished", detail="The job is still running, or its process was killed.")
+
+
+@dataclass
+class JobIdentity:
+    """For the summary.md of a job that ends without a report. Fill it in as it becomes known."""
+
+    id: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
 def output_folder(
-    folder: StrPath | None, inputs: Sequence[object] = (), baseline: StrPath | None = None
+    folder: StrPath | None,
+    inputs: Sequence[object] = (),
+    baseline: StrPath | None = None,
+    job: JobIdentity | None = None,
 ) -> Iterator[Path]:
     """Remove an earlier job's files, and yield an empty folder for this job's. Its parent is for scratch.
 
@@ -40,10 +51,11 @@ def output_folder(
         with _staging(None) as staging:
             yield staging
         return
+    job = job or JobIdentity()
     with _writing(Path(folder)):
         Path(folder).mkdir(parents=True, exist_ok=True)
         owned = _Folder.of(Path(folder).resolve(), inputs, baseline)
-        owned.reset(None if owned.is_read else _UNFINISHED)
+        owned.reset(None if owned.is_read else _UNFINISHED, job)
     try:
         with _staging(owned.path) as staging:
             yield staging
@@ -51,7 +63,7 @@ def output_folder(
                 owned.publish(staging)
     except BaseException as error:
         with contextlib.suppress(OSError):
-            owned.reset(_failure(error))
+            owned.reset(_failure(error), job)
         raise
 
 
@@ -87,14 +99,19 @@ class _Folder:
             any(_is_same(above, given) for above in (path, *path.parents) for given in paths),
         )
 
-    def reset(self, failure: Failure | None) -> None:
+    def reset(self, failure: Failure | None, job: JobIdentity) -> None:
         kept = self.inputs | self.baselines
         for file in _ours(self.path):
             if file.name not in kept:
                 file.unlink(missing_ok=True)
-        for name, render in _VERDICTS.items():
-            if failure and name not in kept:
-                (self.path / name).write_bytes(render(self.model_name, failure).encode())
+        if failure is None:
+            return
+        summary = render_markdown_failure(self.model_name, failure, job.id, job.labels)
+        for name, text in zip(
+            _VERDICTS, (summary, render_junit_failure(self.model_name, failure)), strict=True
+        ):
+            if name not in kept:
+                (self.path / name).write_bytes(text.encode())
 
     def publish(self, staging: Path) -> None:
         # The verdicts come last, so that none passes before the files that it is about are there.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from seamline.report import choice, wording
 from seamline.report.causes import causes
@@ -24,7 +24,7 @@ def render_markdown(report: Report) -> str:
     if report.failure and report.failure.code not in ("gate_failed", "verification_failed"):
         blocks.append(_text(report.failure.detail))
     blocks.append(_text(report.summary.verdict))
-    blocks.append(_origin(report))
+    blocks.append(_origin(report.job_id, report.labels))
     shown = facts(report)
     values = [f"{fact.value} ({fact.note})" if fact.note else fact.value for fact in shown]
     blocks.append(_table([fact.label for fact in shown], [values]))
@@ -48,17 +48,20 @@ def render_markdown(report: Report) -> str:
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 
-def render_markdown_failure(model_name: str, failure: Failure) -> str:
+def render_markdown_failure(
+    model_name: str, failure: Failure, job_id: str | None = None, labels: Mapping[str, str] | None = None
+) -> str:
     """For a job that has no report."""
     reason = _text(f"{failure.code}: {failure.detail}", _LONGEST_REASON)
-    return f"{_heading('Failed', 'bad', model_name)}\n\n{reason}\n"
+    blocks = _heading("Failed", "bad", model_name), reason, _origin(job_id, labels or {})
+    return "\n\n".join(block for block in blocks if block) + "\n"
 
 
-def _origin(report: Report) -> str:
+def _origin(job_id: str | None, labels: Mapping[str, str]) -> str:
     """As code, which a forge neither links nor changes, so that it can be copied."""
-    job = [f"Job {_code(report.job_id)}"] if report.job_id else []
-    labels = ", ".join(_code(f"{name}={value}") for name, value in report.labels.items())
-    return " · ".join([*job, *([f"Labels {labels}"] if labels else [])])
+    job = [f"Job {_code(job_id)}"] if job_id else []
+    pairs = ", ".join(_code(f"{name}={value}") for name, value in labels.items())
+    return " · ".join([*job, *([f"Labels {pairs}"] if pairs else [])])
 
 
 def _code(text: str) -> str:
