@@ -55,6 +55,25 @@ def test_an_output_of_nothing_but_its_bias_fails_although_its_cosine_is_high(are
     assert outcome(new, new, are_samples=are_samples) != "failed"
 
 
+@pytest.mark.parametrize("are_samples", [True, False])
+@pytest.mark.parametrize(
+    ("fixed", "shapes"),
+    [
+        ((3, 1, 1), [(1, 3, 4, 4), (1, 3, 8, 8)]),
+        ((6, 8), [(1, 6, 8), (2, 6, 8)]),
+        ((6, 1, 8), [(6, 1, 8), (6, 1, 8)]),
+    ],
+    ids=["a bias for each channel", "positions", "the batch second"],
+)
+def test_an_output_that_ignores_its_input_fails_in_any_layout(fixed, shapes, are_samples):
+    random = np.random.default_rng(0)
+    bias = 10 * random.standard_normal(fixed)
+    old, retrained = ([bias + random.standard_normal(shape) for shape in shapes] for _ in range(2))
+    assert outcome([bias + np.zeros(shape) for shape in shapes], old, are_samples=are_samples) == "failed"
+    assert outcome([np.full(shape, np.nan) for shape in shapes], old, are_samples=are_samples) == "failed"
+    assert outcome(retrained, old, are_samples=are_samples) != "failed"
+
+
 def test_on_generated_inputs_models_need_not_agree():
     new, old = np.random.default_rng(0).standard_normal((2, 1, 4, 32))
     assert outcome(new, old, Accuracy(min_cosine=0.9), are_samples=False) is None

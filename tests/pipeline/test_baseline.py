@@ -53,8 +53,17 @@ def test_the_limits_can_be_set_and_the_comparison_turned_off(gate):
     assert gate(0 * W, compare_outputs=False)[0]
 
 
-def test_a_baseline_without_its_model_cannot_vouch_for_samples(gate):
+def test_one_sample_of_one_item_does_not_hide_zeroed_weights(gate):
+    one = [{"x": noise(1, 32) / 4}]
+    assert "the same for every input" in gate(0 * W, samples=one)[1]
+    passed, detail = gate(W + noise(32, 32, seed=1) / 20, samples=one)
+    assert (passed, "compared on 1 sample" in detail) == (True, True)
+
+
+def test_a_baseline_without_its_model_fails_only_a_job_that_asks_for_the_comparison(gate):
     passed, detail = gate(W, has_model=False)
+    assert (passed, "were not compared, since there is no partitioned.onnx" in detail) == (True, True)
+    passed, detail = gate(W, has_model=False, compare_outputs=True)
     assert (passed, "no partitioned.onnx" in detail) == (False, True)
 
 

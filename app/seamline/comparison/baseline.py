@@ -6,7 +6,7 @@ Retrained weights are no error, so the defaults only tell related outputs from u
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ _ABOVE_CHANCE = 0.2
 # Of labels that have all become the same.
 _LEAST_AGREEMENT_OF_ONE_LABEL = 0.75
 _COUNT_FACTOR = 4
+# An output that varies by less, relative to its size, may vary by rounding alone.
+_ROUNDING = 1e-4
 
 _Pairs = Sequence[tuple[np.ndarray, np.ndarray]]
 
@@ -102,17 +104,34 @@ def _for_labels(pairs: _Pairs, found: Tally) -> AccuracyLimits:
 def _became_constant(pairs: _Pairs, found: Tally, are_samples: bool) -> bool:
     """Zeroed weights leave only biases, which can have a high cosine with the earlier outputs."""
     pairs = [(new, old) for new, old in pairs if new.size]
-    if not pairs or _variety([new for new, _ in pairs]) >= _variety([old for _, old in pairs]):
+    if not pairs or _sameness([new for new, _ in pairs]) <= _sameness([old for _, old in pairs], _ROUNDING):
         return False
     if is_float(pairs[0][0]):
         # A narrower precision may round away what little the baseline's varied.
-        return not all(np.allclose(new.astype(float), old.astype(float), 1e-2, 1e-3) for new, old in pairs)
+        return not all(np.allclose(a.astype(float), b.astype(float), 1e-2, 1e-3, True) for a, b in pairs)
     return are_samples and (found.top1_agreement or 0) < _LEAST_AGREEMENT_OF_ONE_LABEL
 
 
-def _variety(arrays: Sequence[np.ndarray]) -> int:
-    """0: one value throughout. 1: one row throughout. 2: the rows differ."""
-    first = arrays[0].reshape(-1, arrays[0].shape[-1])[0]
-    if all(np.all(array == first[0]) for array in arrays):
-        return 0
-    return 1 if all(array.shape[-1] == first.size and np.all(array == first) for array in arrays) else 2
+def _sameness(arrays: Sequence[np.ndarray], rtol: float = 0) -> set[str]:
+    """The ways in which the results do not vary. No one axis is known to be the batch's."""
+
+    def equal(array: np.ndarray, other: Any) -> bool:
+        # NaN equals NaN: that is what normalising zeros gives.
+        if array.dtype.kind == "f":
+            return np.allclose(array, other, rtol, 0, equal_nan=True)
+        return bool(np.all(array == other))
+
+    def equal_by_shape(some: Iterable[np.ndarray]) -> bool:
+        firsts: dict[tuple[int, ...], np.ndarray] = {}
+        return all(equal(array, firsts.setdefault(array.shape, array)) for array in some)
+
+    rows = [array.reshape(-1, array.shape[-1]) for array in arrays]
+    first = rows[0][0]
+    ways = {
+        "one value": all(equal(each, first[0]) for each in rows),
+        "one row": all(each.shape[1] == first.size and equal(each, first) for each in rows),
+        "one value in each row": all(equal(each, each[:, :1]) for each in rows),
+        "one item": all(equal(each, each[:1]) for each in arrays) and equal_by_shape(a[:1] for a in arrays),
+        "one result": equal_by_shape(arrays),
+    }
+    return {way for way, holds in ways.items() if holds}

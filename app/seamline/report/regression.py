@@ -42,7 +42,8 @@ def regressions(baseline: Report, report: Report, limits: Regression) -> Iterato
     excused = limits.allow_inconclusive and after.verification == "inconclusive"
     if before.verification == "passed" != after.verification and not excused:
         sampled = any(case.origin == "sample" for case in report.verification.cases)
-        hint = " (samples may settle it)" if after.verification == "inconclusive" and not sampled else ""
+        remedies = " (send samples, or set gates.regression.allow_inconclusive)"
+        hint = remedies if after.verification == "inconclusive" and not sampled else ""
         yield f"verification went from passed to {after.verification}{hint}"
     if _error_grew(baseline, report, limits.max_error_factor):
         yield f"the largest error rose from {before.max_abs_error:.3g} to {after.max_abs_error:.3g}"
@@ -66,9 +67,9 @@ def why_outputs_are_unknown(report: Report, limits: Regression) -> str | None:
     compared = report.baseline_outputs
     if compared is None:
         return None
-    if not compared.samples:
-        return "gates.regression.accuracy needs samples, and the job has none" if limits.accuracy else None
-    if compared.impossible:
+    if limits.accuracy and not compared.samples:
+        return "gates.regression.accuracy needs samples, and the job has none"
+    if compared.impossible and (limits.requires_outputs or (compared.samples and compared.has_model)):
         return (
             f"the outputs cannot be compared, since {compared.impossible}. "
             "To judge all but the outputs, set gates.regression.compare_outputs to false"
@@ -81,10 +82,12 @@ def scope(report: Report) -> str:
     if report.kind == "plan":
         return "A plan has no outputs, error, size or latency to compare."
     compared = report.baseline_outputs
-    if compared is None or compared.impossible:
+    if compared is None:
         return "The outputs were not compared."
+    if compared.impossible:
+        return f"The outputs were not compared, since {compared.impossible}."
     if not compared.samples:
-        return "Without samples, the outputs were only checked for having become constant."
+        return "Without samples, float outputs were only checked for having become constant."
     least = []
     if cosines := [each.cosine for each in compared.accuracy if each.cosine is not None]:
         least.append(f"the least cosine is {min(cosines):.4g}")

@@ -86,16 +86,23 @@ class Regression(Strict):
     )
     max_latency_factor: float = Field(1.1, gt=0, description="For the end-to-end p50.")
     allow_inconclusive: bool = Field(False, description="Of a verification whose baseline's passed.")
-    compare_outputs: bool = Field(True, description="False: the outputs may be anything.")
+    compare_outputs: bool | None = Field(
+        None, description="False: the outputs may be anything. Default: if the baseline has its model."
+    )
     accuracy: Accuracy | None = Field(
         None, description="Of the outputs against the baseline's. Default: they must be related."
     )
 
     @model_validator(mode="after")
     def _limits_need_outputs(self) -> Self:
-        if self.accuracy is not None and not self.compare_outputs:
+        if self.accuracy is not None and self.compare_outputs is False:
             raise ValueError("accuracy is about the outputs, so compare_outputs cannot be false")
         return self
+
+    @property
+    def requires_outputs(self) -> bool:
+        """Whether the user asked for the outputs to be compared."""
+        return bool(self.compare_outputs) or self.accuracy is not None
 
 
 class Gates(Strict):
@@ -238,7 +245,7 @@ class Options(Ranges):
         return (
             self.kind == "compile"
             and gates.no_regression_against is not None
-            and gates.regression.compare_outputs
+            and gates.regression.compare_outputs is not False
         )
 
     @property

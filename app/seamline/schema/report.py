@@ -183,6 +183,7 @@ class BaselineOutputs(Frozen):
     samples: int = Field(0, description="0 where the job had none, and generated inputs were used.")
     accuracy: tuple[OutputAccuracy, ...] = ()
     impossible: str | None = Field(None, description="Why they could not be compared.")
+    has_model: bool = Field(True, description="False: the baseline was a report without its model.")
 
 
 class CandidateResult(Frozen):
