@@ -94,11 +94,7 @@ class Blobs:
 
     def remove_unused(self, project: str | None = None) -> None:
         query = sa.select(blobs.c.location).where(*_UNUSED)
-        with self._database.read() as connection:
-            locations = connection.scalars(
-                query.where(blobs.c.project == project) if project else query
-            ).all()
-        for location in locations:
+        for location in self._database.scalars(query.where(blobs.c.project == project) if project else query):
             # The foreign keys save a blob that has found a use meanwhile.
             with contextlib.suppress(sa.exc.IntegrityError):
                 with self._database.write() as connection:
@@ -152,8 +148,7 @@ class Blobs:
         connection.execute(self._database.insert(job_blobs).on_conflict_do_nothing(), rows)
 
     def _row(self, project: str, sha256: str) -> sa.Row[Any]:
-        with self._database.read() as connection:
-            row = connection.execute(sa.select(blobs).where(_is(project, sha256))).first()
+        row = self._database.first(sa.select(blobs).where(_is(project, sha256)))
         if row is None:
             raise NotFoundError("The file is no longer stored.")
         return row

@@ -73,9 +73,12 @@ class Database:
             connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN")
             yield connection
 
-    def rows(self, query: sa.Executable) -> list[Any]:
+    def rows(self, query: sa.Executable, **parameters: Any) -> list[Any]:
         with self.read() as connection:
-            return list(connection.execute(query))
+            return list(connection.execute(query, parameters))
+
+    def first(self, query: sa.Executable, **parameters: Any) -> sa.Row[Any] | None:
+        return next(iter(self.rows(query, **parameters)), None)
 
     def scalars(self, query: sa.Executable) -> list[Any]:
         return [row[0] for row in self.rows(query)]

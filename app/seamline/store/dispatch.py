@@ -183,7 +183,7 @@ class Dispatch:
             self._signals.send(connection, WORK)
 
     def is_open(self, job_id: str) -> bool:
-        return bool(self._database.rows(sa.select(jobs.c.id).where(jobs.c.id == job_id, ACTIVE)))
+        return self._database.first(sa.select(jobs.c.id).where(jobs.c.id == job_id, ACTIVE)) is not None
 
     def hand_back(self, workflow_id: str, worker_id: str, cause: str = "", *, lost: bool = False) -> None:
         """Queue it again. DBOS's attempt counts only if `lost`. `cause` is for the job's log."""

@@ -42,8 +42,7 @@ class Jobs:
         return self._submissions.submit(project, request, actor, idempotency_key)
 
     def get(self, project: str, id: str) -> Job:
-        with self._database.read() as connection:
-            row = connection.execute(_GET, {"id": id, "project": project}).first()
+        row = self._database.first(_GET, id=id, project=project)
         if row is None:
             raise _missing(id)
         return read_job(row)
@@ -109,8 +108,7 @@ class Jobs:
         """The log, oldest first. `store.signals.watch(id)` tells when there is more."""
         c = job_events.c
         query = sa.select(job_events).where(c.job_id == id, c.project == project, c.id > min(after, 2**62))
-        with self._database.read() as connection:
-            rows = connection.execute(query.order_by(c.id).limit(limit)).all()
+        rows = self._database.rows(query.order_by(c.id).limit(limit))
         if not rows:
             self.get(project, id)
         return tuple(Event.model_validate(row._asdict() | {"at": moment(row.at)}) for row in rows)
@@ -119,8 +117,7 @@ class Jobs:
         """All of them or, until the job ends, none. `store.blobs.stream` gives the bytes."""
         c = tables.artifacts.c
         query = sa.select(c.name, c.size, c.sha256).where(c.job_id == id, c.project == project)
-        with self._database.read() as connection:
-            rows = connection.execute(query).all()
+        rows = self._database.rows(query)
         if not rows:
             self.get(project, id)
         return tuple(Artifact(**row._asdict()) for row in sorted(rows))
@@ -145,8 +142,7 @@ class Jobs:
     def delivery(self, project: str, id: str) -> Delivery:
         c = webhook_deliveries.c
         query = sa.select(c.url, c.state, c.attempts, c.detail).where(c.job_id == id, c.project == project)
-        with self._database.read() as connection:
-            row = connection.execute(query).first()
+        row = self._database.first(query)
         if row is None:
             self.get(project, id)
             raise NotFoundError("The job was submitted without a webhook.")

@@ -49,14 +49,12 @@ class Keys:
             return _read(connection.execute(_ALL.where(api_keys.c.id == id)).one()), secret
 
     def find(self, secret: str) -> Key | None:
-        with self._database.read() as connection:
-            row = connection.execute(_BY_HASH, {"hash": _hash(secret)}).first()
+        row = self._database.first(_BY_HASH, hash=_hash(secret))
         return None if row is None else _read(row)
 
     def list(self, project: str | None = None) -> tuple[Key, ...]:
         query = _ALL if project is None else _ALL.where(api_keys.c.project == project)
-        with self._database.read() as connection:
-            return tuple(map(_read, connection.execute(query.order_by(api_keys.c.created_at))))
+        return tuple(map(_read, self._database.rows(query.order_by(api_keys.c.created_at))))
 
     def revoke(self, id_or_secret: str) -> Key:
         """Whoever finds a leaked secret need not know its id."""
@@ -71,8 +69,7 @@ class Keys:
 
     def ever_made(self) -> bool:
         """Revoked keys count, so that revoking the last one does not open the service."""
-        with self._database.read() as connection:
-            return connection.scalar(_ANY) is not None
+        return self._database.first(_ANY) is not None
 
     def signing_secret(self, purpose: str) -> str:
         insert = self._database.insert(signing_secrets).values(purpose=purpose, secret=secrets.token_hex(32))

@@ -39,8 +39,7 @@ class Metrics:
         self._database = database
 
     def counters(self) -> list[Counter]:
-        with self._database.read() as connection:
-            return [Counter(*row) for row in connection.execute(sa.select(counters))]
+        return [Counter(*row) for row in self._database.rows(sa.select(counters))]
 
     def queues(self) -> list[QueueDepth]:
         query = sa.select(jobs.c.needs, jobs.c.state, sa.func.count(), Now() - sa.func.min(jobs.c.created_at))

@@ -19,8 +19,7 @@ def read_page(
     cursor_of: Callable[[sa.Row[Any]], str],
 ) -> tuple[Sequence[sa.Row[Any]], str | None]:
     """The first rows of an ordered query and, if more follow, the cursor of the last of them."""
-    with database.read() as connection:
-        rows = connection.execute(query.limit(limit + 1)).all()
+    rows = database.rows(query.limit(limit + 1))
     return rows[:limit], cursor_of(rows[limit - 1]) if len(rows) > limit else None
 
 

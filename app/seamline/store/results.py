@@ -63,6 +63,5 @@ class Results:
     def find(self, project: str, key: str) -> str | None:
         """The id of the latest job whose result has this key."""
         query = sa.select(jobs.c.id, jobs.c.project).where(jobs.c.result_key == key)
-        with self._database.read() as connection:
-            row = connection.execute(query.order_by(jobs.c.id.desc()).limit(1)).first()
+        row = self._database.first(query.order_by(jobs.c.id.desc()).limit(1))
         return row.id if row is not None and row.project == project else None

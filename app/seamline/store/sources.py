@@ -37,8 +37,7 @@ class _Sources(Generic[T]):
         self._columns = [column for column in self.table.c if column.name != "inspection"]
 
     def get(self, project: str, id: str) -> T:
-        with self._database.read() as connection:
-            row = connection.execute(sa.select(*self._columns).where(self._is(project, id))).first()
+        row = self._database.first(sa.select(*self._columns).where(self._is(project, id)))
         if row is None:
             raise self._missing(id)
         return self._read(row)

@@ -26,8 +26,7 @@ def sweep(store: Store) -> None:
     """Safe beside any other work, another sweep included. Each step is a short transaction."""
     settings = store.settings
     store.adjust_reserve()
-    with store.database.read() as connection:
-        now = connection.execute(sa.select(Now())).scalar_one()
+    [now] = store.database.scalars(sa.select(Now()))
     old = now - settings.retention_days * DAY
     _sweep_jobs_and_sources(store, old)
     _sweep_cache(store, old)

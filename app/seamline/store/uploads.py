@@ -51,8 +51,7 @@ class Uploads:
             return _read(connection.execute(upsert.returning(uploads)).one())
 
     def find(self, project: str, id: str) -> Upload | None:
-        with self._database.read() as connection:
-            row = connection.execute(sa.select(uploads).where(uploads.c.id == _row_id(project, id))).first()
+        row = self._database.first(sa.select(uploads).where(uploads.c.id == _row_id(project, id)))
         return None if row is None else _read(row)
 
     def get(self, project: str, id: str) -> Upload:
@@ -86,8 +85,7 @@ class Uploads:
             )
         c = upload_parts.c
         query = sa.select(c.sha256).where(c.upload_id == _row_id(project, upload.id)).order_by(c.offset)
-        with self._database.read() as connection:
-            parts = connection.scalars(query).all()
+        parts = self._database.scalars(query)
         if not parts:
             raise _missing(upload.id)
         digest = hashlib.sha256()

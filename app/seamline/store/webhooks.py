@@ -36,16 +36,14 @@ class Deliveries:
             sa.select(key).where(key.table.c.state == "pending", key.table.c.attempts == 0)
             for key in (webhook_deliveries.c.job_id, move_deliveries.c.move_id)
         ]
-        with self._database.read() as connection:
-            return list(connection.scalars(sa.union_all(*queries)))
+        return self._database.scalars(sa.union_all(*queries))
 
     def pending(self, id: str) -> tuple[str, Webhook] | None:
         """The body to send, and where."""
         table, is_pending = _delivery(id)
         is_move = table is move_deliveries
         query = sa.select(table) if is_move else sa.select(jobs, table.c.url, table.c.secret).join(table)
-        with self._database.read() as connection:
-            row = connection.execute(query.where(is_pending)).first()
+        row = self._database.first(query.where(is_pending))
         if row is None:
             return None
         return row.body if is_move else _about(read_job(row)), Webhook(url=row.url, secret=row.secret)

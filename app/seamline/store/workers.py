@@ -40,10 +40,9 @@ class Workers:
     def dead(self, ids: Collection[str], *, trust_silence: bool) -> set[str]:
         """Which of these are known to be gone or, with `trust_silence`, have been silent too long."""
         query = sa.select(workers.c.id).where(workers.c.id.in_(ids))
-        with self._database.read() as connection:
-            if trust_silence:
-                return set(ids) - set(connection.scalars(query.where(workers.c.expires_at > Now())))
-            return set(connection.scalars(query.where(workers.c.expires_at == 0)))
+        if trust_silence:
+            return set(ids) - set(self._database.scalars(query.where(workers.c.expires_at > Now())))
+        return set(self._database.scalars(query.where(workers.c.expires_at == 0)))
 
 
 def live_workers(connection: sa.Connection) -> tuple[Worker, ...]:
