@@ -326,6 +326,7 @@ def test_the_form_survives_a_refused_file_another_page_a_reload_and_a_revoked_ke
 def test_run_again_keeps_all_of_a_job_for_a_new_file_and_can_drop_its_samples(page, site):
     regression = {
         "max_extra_engines": 0,
+        "compare_outputs": True,
         "accuracy": {"min_cosine": 0.5, "outputs": {"y": {"min_snr_db": 3}}},
     }
     earlier = site.queue(

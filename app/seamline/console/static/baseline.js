@@ -24,9 +24,12 @@ function take(map, [key, ...rest]) {
 /** Takes what has a field here out of a job's options. */
 export function takeBaseline(options) {
   const thresholds = THRESHOLDS.map(({ path }) => [path.at(-1), take(options, ["gates", "regression", ...path]) ?? ""]);
+  const compare = take(options, ["gates", "regression", "compare_outputs"]);
   return {
     against: take(options, ["gates", "no_regression_against"]) ?? "",
-    compare_outputs: take(options, ["gates", "regression", "compare_outputs"]) ?? true,
+    compare_outputs: compare ?? true,
+    // Asked for outright, it fails where the outputs cannot be compared.
+    must_compare: compare === true,
     ...Object.fromEntries(thresholds),
   };
 }
@@ -34,7 +37,7 @@ export function takeBaseline(options) {
 /** The reverse: a job's `gates`. */
 export function gatesOf(baseline) {
   if (!baseline.against.trim()) return {};
-  const regression = baseline.compare_outputs ? {} : { compare_outputs: false };
+  const regression = baseline.compare_outputs && !baseline.must_compare ? {} : { compare_outputs: baseline.compare_outputs };
   for (const { path } of THRESHOLDS.filter(({ path }) => baseline[path.at(-1)] !== "")) {
     const map = path.length > 1 ? (regression[path[0]] ??= {}) : regression;
     map[path.at(-1)] = Number(baseline[path.at(-1)]);
