@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -11,18 +12,22 @@ from seamline.jobs.routine import Routine
 from seamline.store import Store
 
 BEATS_PER_TIMEOUT = 5
+_LOOKS_PER_BEAT = 3
 
 
 class WorkerMonitor:
     """Each worker has one. An API process without a worker runs its own, for the time when none is alive."""
 
     def __init__(self, store: Store, recover: Callable[[set[str]], None] | None = None) -> None:
-        """`recover` hears the dead workers each turn. Only a worker can have DBOS recover their steps."""
+        """`recover` hears the dead workers each beat. Only a worker can have DBOS recover their steps."""
         self._store = store
         self._recover = recover
         self._timeout = store.settings.worker_timeout_seconds
         self._connected_since = self._last_contact = -math.inf
-        self._routine = Routine("worker monitor", self._turn, self._timeout / BEATS_PER_TIMEOUT)
+        self._turns = itertools.count()
+        self._routine = Routine(
+            "worker monitor", self._turn, self._timeout / BEATS_PER_TIMEOUT / _LOOKS_PER_BEAT
+        )
 
     def __enter__(self) -> Self:
         self._routine.__enter__()
@@ -34,6 +39,9 @@ class WorkerMonitor:
     def _turn(self) -> None:
         trust_silence = self._in_touch()
         dead = self._store.review.note_lost_workers(trust_silence=trust_silence)
+        # A takeover waits for the lines above, so they run more often than the rest.
+        if next(self._turns) % _LOOKS_PER_BEAT:
+            return
         if self._recover is not None:
             self._recover(dead)
         self._store.review.match_workflows()
