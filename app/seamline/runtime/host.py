@@ -38,6 +38,8 @@ class HostSession:
         providers: Sequence[Any] = (CPU,),
         options: onnxruntime.SessionOptions | None = None,
     ) -> None:
+        from seamline.runtime.saturation import without_saturation
+
         options = options or onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         # Each session has its own threads, and those of the last step would spin through the next.
@@ -48,8 +50,9 @@ class HostSession:
         try:
             for library in libraries:
                 options.register_custom_ops_library(str(library))
+            model = without_saturation(path, options)
             self.session = onnxruntime.InferenceSession(
-                path, options, list(providers), enable_fallback=False, disabled_optimizers=_WRONG_OPTIMISERS
+                model, options, list(providers), enable_fallback=False, disabled_optimizers=_WRONG_OPTIMISERS
             )
         except Exception as error:
             raise ExecutionError(str(error)) from None

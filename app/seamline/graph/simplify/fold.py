@@ -22,6 +22,8 @@ _QUANTISED_FROM = 16
 """A narrow tensor with more elements is a quantised weight. With fewer it is a zero point or a flag."""
 # Their outputs' sizes cannot be inferred, but are at most a small multiple of their inputs'.
 _SIZED_BY_DATA = frozenset({"NonZero", "Compress", "Unique"})
+# On some CPUs. `runtime/saturation.py` runs them exactly.
+_MAY_SATURATE = frozenset({"MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearConv"})
 _TYPES = ir.DataType
 _NUMPY_TYPES = frozenset(
     {_TYPES.BOOL, _TYPES.FLOAT16, _TYPES.FLOAT, _TYPES.DOUBLE}
@@ -66,7 +68,7 @@ class ConstantFolder:
         return outputs
 
     def _compute(self, node: ir.Node, inputs: _Inputs) -> _Outputs:
-        if _dequantises(node, inputs) or _may_trap(node, inputs):
+        if _dequantises(node, inputs) or _may_trap(node, inputs) or node.op_type in _MAY_SATURATE:
             return None
         if node.op_type == "Range":
             # Kernels take a list of one for a scalar, but shape inference refuses it once it is constant.
