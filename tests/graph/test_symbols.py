@@ -5,6 +5,7 @@ import sympy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from seamline.graph.shapes import solver
 from seamline.graph.shapes.symbols import Root, Symbols
 
 LEAVES = st.sampled_from(["a", "b"]) | st.sampled_from([1, 2, 3, 16, 45, 130, 200])
@@ -88,3 +89,14 @@ def test_a_size_that_is_sometimes_1_does_not_stand_for_what_it_is_broadcast_to()
     otherwise = build(("max", ("mul", "a", ("less", 45, "a")), 1), symbols, roots)
     evaluate = symbols.evaluator(symbols.broadcast(sometimes, otherwise))
     assert [evaluate({a: size}) for size in (20, 100, 300)] == [20, 100, 300]
+
+
+def test_where_z3_gives_up_a_small_range_is_tried_size_by_size(monkeypatch):
+    symbols, roots = with_roots()
+    a = roots["a"]
+    resized = sympy.floor(symbols.rounded(a * symbols.rounded(224 / a, 24), 24))
+    monkeypatch.setattr(solver, "_check", lambda *_: ("unknown", ()))
+    assert symbols.solve([(resized, "<", 224)], {a: (16, 300)}) == {a: 23}
+    assert symbols.solve([(resized, "<", 223)], {a: (16, 300)}) is None
+    with pytest.raises(solver.UndecidedError):
+        symbols.solve([(resized, "<", 223)], {a: (16, 30_000)})

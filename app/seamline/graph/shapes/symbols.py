@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 import random
@@ -47,6 +48,7 @@ _RELATIONS = {
 }
 # Z3 knows only limits on rounding, so it may offer a point at which the claim does not really hold.
 _MOST_FALSE_POINTS = 16
+_MOST_TRIED_POINTS = 4096
 
 
 @dataclass(frozen=True)
@@ -206,19 +208,29 @@ class Symbols:
         """Values of the roots in `box` at which all relations may hold, if any. Raises `UndecidedError`."""
         sides = [side for left, _, right in relations for side in (left, right)]
         roots = sorted(frozenset().union(*map(self.roots_of, sides)), key=self._order.__getitem__)
-        claim = Claim({root: box[root] for root in roots})
-        for symbol in (steps := self._defined_in(sides)):
-            claim.define(symbol, *self._definitions[symbol])
-        for relation in relations:
-            claim.require(*relation)
-        for _ in range(_MOST_FALSE_POINTS):
-            if (point := claim.solve()) is None:
-                return None
+        steps = self._defined_in(sides)
+
+        def holds(point: Mapping[sympy.Symbol, int]) -> bool:
             values = self._at(point, steps)
-            if all(_RELATIONS[name](_value(a, values), _value(b, values)) for a, name, b in relations):
-                break
-            claim.exclude(point)
-        return point
+            return all(_RELATIONS[name](_value(a, values), _value(b, values)) for a, name, b in relations)
+
+        try:
+            claim = Claim({root: box[root] for root in roots})
+            for symbol in steps:
+                claim.define(symbol, *self._definitions[symbol])
+            for relation in relations:
+                claim.require(*relation)
+            for _ in range(_MOST_FALSE_POINTS):
+                if (point := claim.solve()) is None or holds(point):
+                    break
+                claim.exclude(point)
+            return point
+        except UndecidedError:
+            sizes = [range(box[root][0], box[root][1] + 1) for root in roots]
+            if math.prod(map(len, sizes)) > _MOST_TRIED_POINTS:
+                raise
+            points = (dict(zip(roots, each, strict=True)) for each in itertools.product(*sizes))
+            return next(filter(holds, points), None)
 
     def is_negative(self, dim: Dim, *, in_range: bool = False) -> bool | None:
         """None where it depends."""
