@@ -76,7 +76,7 @@ def test_the_html_report_may_run_its_own_script_but_not_in_our_origin(project):
 def test_the_report_comes_when_the_job_has_ended_and_fits_the_published_schema(api, project):
     claim = project.claim(project.submit())
     path = f"/v1/jobs/{claim.job.id}/report"
-    assert "?wait=" in problem(project.http.get(path), 409, "conflict")
+    assert "Wait until it has ended" in problem(project.http.get(path), 409, "conflict")
     project.finish(claim)
     validator = jsonschema_rs.validator_for(api.http.get("/v1/schemas/report").json())
     validator.validate(project.http.get(path).json())

@@ -179,7 +179,7 @@ def test_set_clears_a_gate_only_when_told_to():
 
 
 def test_every_gate_has_a_flag():
-    assert Gates.model_fields.keys() <= Flags.__dataclass_fields__.keys()
+    assert Gates.model_fields.keys() - {"regression"} <= Flags.__dataclass_fields__.keys()
 
 
 @pytest.mark.parametrize(

@@ -32,14 +32,16 @@ def test_a_worker_lists_what_it_can_run(cluster):
 
 def test_like_jobs_that_arrive_together_build_once_and_each_gets_whole_artifacts(cluster):
     store = cluster.store
-    first, repeat = (cluster.submit(name, min_partition_size=1) for name in ("first.onnx", "repeat.onnx"))
-    first, repeat = cluster.succeeded(first), cluster.succeeded(repeat)
+    jobs = {name: cluster.submit(name, min_partition_size=1) for name in ("one.onnx", "other.onnx")}
+    names = {job.id: name for name, job in jobs.items()}
+    # Each is given a slot at once, and either may be the one that builds.
+    first, repeat = sorted(map(cluster.succeeded, jobs.values()), key=lambda job: job.started_at)
 
     assert (first.summary.engines, first.progress, first.reused_from) == (1, 1.0, None)
     assert {"load", "build", "verify"} <= {event.stage for event in store.jobs.events(PROJECT, first.id)}
     assert (repeat.reused_from, repeat.summary) == (first.id, first.summary)
     report = store.jobs.report(PROJECT, repeat.id)
-    assert (report.model_name, report.reused) == ("repeat.onnx", (report.partitions[0].id,))
+    assert (report.model_name, report.reused) == (names[repeat.id], (report.partitions[0].id,))
     assert first.id in report.notes[-1]
     assert report.verification.level == store.jobs.report(PROJECT, first.id).verification.level == "network"
 
