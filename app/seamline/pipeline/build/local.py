@@ -1,4 +1,4 @@
-"""Compiling partitions in child processes of this one."""
+"""Compiling partitions, and reading their networks back, in child processes of this one."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import contextlib
 import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
 import psutil
 
@@ -110,7 +111,7 @@ class LocalBuilder:
         return BuildResult(seconds=time.monotonic() - start, warnings=tuple(warnings))
 
 
-# The rest runs in the child.
+# The rest runs in the child, which imports this file: it must not bring the whole pipeline with it.
 
 
 @starting_up()
@@ -129,3 +130,18 @@ def _compile(request: BuildRequest, config: PipelineConfig) -> list[str]:
         raise BuildError(f"The backend '{request.backend}' wrote no engine.")
     # A plugin may end on a call whose result, such as a count of bytes, is no list of warnings.
     return list(map(str, warnings)) if isinstance(warnings, list | tuple) else []
+
+
+def read_back(
+    backend: str, options: Mapping[str, Any], config: PipelineConfig, file: Path, destination: Path
+) -> Sequence[str]:
+    instance = registry.find(backend)(registry.parse_options(backend, options), config)
+    try:
+        return list(instance.read_back(file, destination))
+    except BuildError:
+        raise
+    except Exception as error:
+        # The engine does not depend on its reader, so a fault here costs the level and not the job.
+        raise BuildError(f"{type(error).__name__}: {error}") from error
+    finally:
+        release_freed()

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
-from seamline.backends import registry
 from seamline.errors import BuildError, ChildError
-from seamline.isolation.memory import release_freed
+from seamline.pipeline.build.local import read_back
 from seamline.pipeline.cpu.bfloat16 import compute_in_float, holds_bfloat16
 from seamline.pipeline.job import Job
-from seamline.schema.config import PipelineConfig
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,7 @@ class NetworkReader:
         options = job.backends[backend].options.model_dump(mode="json")
         try:
             unread = job.child.call(
-                _read_back, backend, options, config, file, path, seconds=config.build_seconds
+                read_back, backend, options, config, file, path, seconds=config.build_seconds
             )
         except (BuildError, ChildError) as error:
             return ReadBack(unread=(f"Reading it failed. {error.detail[:300]}",))
@@ -59,19 +55,3 @@ class NetworkReader:
             compute_in_float(network)
             ir.save(network, path)
         return ReadBack(path)
-
-
-def _read_back(
-    backend: str, options: Mapping[str, Any], config: PipelineConfig, file: Path, destination: Path
-) -> Sequence[str]:
-    """Runs in the child."""
-    instance = registry.find(backend)(registry.parse_options(backend, options), config)
-    try:
-        return list(instance.read_back(file, destination))
-    except BuildError:
-        raise
-    except Exception as error:
-        # The engine does not depend on its reader, so a fault here costs the level and not the job.
-        raise BuildError(f"{type(error).__name__}: {error}") from error
-    finally:
-        release_freed()

@@ -13,6 +13,7 @@ from seamline.graph.analysis import analyse
 from seamline.pipeline.provenance import library_versions
 from seamline.report.html import load_templates
 from seamline.runtime.host import CPU
+from seamline.runtime.saturation import cpu_saturates
 from seamline.schema.manifest import Manifest
 from seamline.schema.options import Options
 from seamline.schema.report import Report
@@ -38,6 +39,7 @@ def warm() -> None:
     proto = onnx.shape_inference.infer_shapes(onnx.parser.parse_model(_SMALLEST))
     analyse(ir.from_proto(proto).clone())
     onnxruntime.InferenceSession(proto.SerializeToString(), providers=[CPU])
+    cpu_saturates()
     for schema in (Options, Report, Manifest):
         schema.model_rebuild()
     # Threads that copy or hash need the GIL between two chunks, and would wait 5 ms for it each time.
