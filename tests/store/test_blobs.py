@@ -11,6 +11,7 @@ from seamline.errors import (
     DamagedFileError,
     DiskFullError,
     InputError,
+    MisconfiguredError,
     NotFoundError,
     QuotaError,
 )
@@ -75,6 +76,18 @@ def test_a_damaged_blob_is_never_handed_on_and_a_new_upload_mends_it(store, tmp_
     assert not (tmp_path / "model").exists()
     assert store.blobs.read(PROJECT, add_model(store).id) == b"model"
     assert len(locations(store)) == 1
+
+
+def test_a_blob_folder_that_is_not_mounted_says_so_and_damages_nothing(store, tmp_path):
+    if store.objects.folder is None:
+        pytest.skip("The blobs are on S3.")
+    model, (location,) = add_model(store), locations(store)
+    away = (store.objects.folder / PREFIX).rename(store.objects.folder.parent / "away")
+    with pytest.raises(MisconfiguredError, match="Mount it"):
+        store.blobs.fetch(PROJECT, model.id, tmp_path / "model")
+    away.rename(store.objects.folder / PREFIX)
+    add_model(store)
+    assert locations(store) == [location], "a damaged blob would have been replaced"
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

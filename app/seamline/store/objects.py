@@ -78,6 +78,10 @@ class Objects:
             except FileNotFoundError:
                 # A missing bucket gives the same error, and says nothing about the file.
                 self.check()
+                if self.folder and not (self.folder / location.partition("/")[0]).is_dir():
+                    raise MisconfiguredError(
+                        "The blob folder holds no file at all. Mount it, or check SEAMLINE_BLOB_URL."
+                    ) from None
                 raise DamagedFileError(
                     "A stored file is missing. Check that every process has the same SEAMLINE_BLOB_URL. "
                     "If it is a model or dataset, upload it again."
