@@ -173,6 +173,16 @@ def test_candidates_come_before_other_jobs_keep_to_one_gpu_and_wait_like_jobs(st
     assert store.jobs.get(PROJECT, job.id).waiting_for.endswith("and the GPU A GPU")
 
 
+def test_each_candidate_counts_in_the_queue_so_that_a_pool_grows_for_it(store):
+    job = submit(store)
+    store.dispatch.add_candidates(start(store, job.id), ["fp32", "fp16", "bf16"])
+    start(store, candidate_id(job.id, 0))
+    submit(store)
+    (depth,) = store.metrics.queues()
+    assert (depth.queued, depth.running) == (3, 1)
+    assert 0 <= depth.longest_wait_seconds < 3600
+
+
 def test_a_job_that_had_not_begun_is_not_blamed_for_a_lost_worker(store):
     job = submit(store)
     for number in range(3):

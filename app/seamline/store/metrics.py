@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from seamline.store.database import Database, Now
 from seamline.store.needs import Needs
 from seamline.store.tables import counters, jobs
+from seamline.store.workflows import IN_FLIGHT, OF_JOB, workflows
 
 Name = Literal[
     "jobs_ended", "failures", "wait_seconds", "stage_seconds", "cache_hits", "cache_misses", "takeovers"
@@ -26,12 +27,12 @@ class Counter:
     """Of the seconds, where the name says so."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class QueueDepth:
     capability: str
-    queued: int
-    running: int
-    longest_wait_seconds: float
+    queued: int = 0
+    running: int = 0
+    longest_wait_seconds: float = 0.0
 
 
 class Metrics:
@@ -42,18 +43,32 @@ class Metrics:
         return [Counter(*row) for row in self._database.rows(sa.select(counters))]
 
     def queues(self) -> list[QueueDepth]:
-        query = sa.select(jobs.c.needs, jobs.c.state, sa.func.count(), Now() - sa.func.min(jobs.c.created_at))
-        query = query.where(jobs.c.state.in_(("queued", "running"))).group_by(jobs.c.needs, jobs.c.state)
-        found: dict[str, QueueDepth] = {}
+        """Candidates count in place of their job, since each takes a slot."""
+        c, is_open = workflows.c, jobs.c.state.in_(("queued", "running"))
+        own = sa.select(
+            jobs.c.needs, jobs.c.state == "queued", sa.func.min(jobs.c.created_at), sa.func.count()
+        )
+        parts = sa.select(
+            jobs.c.needs, c.status == "ENQUEUED", sa.func.min(c.created_at) / 1e3, sa.func.count()
+        )
         with self._database.read() as connection:
-            for needs, state, count, age in connection.execute(query):
-                label = Needs.model_validate_json(needs).label
-                old = found.get(label, QueueDepth(label, 0, 0, 0.0))
-                found[label] = (
-                    QueueDepth(label, old.queued + count, old.running, max(age, old.longest_wait_seconds))
-                    if state == "queued"
-                    else QueueDepth(label, old.queued, old.running + count, old.longest_wait_seconds)
-                )
+            rows = [
+                row
+                for row in connection.execute(own.where(is_open).group_by(jobs.c.needs, jobs.c.state))
+                if Needs.model_validate_json(row.needs).gpu_models is None
+            ]
+            parts = parts.where(IN_FLIGHT, c.name == "candidate", OF_JOB, is_open)
+            rows += connection.execute(parts.group_by(jobs.c.needs, c.status))
+            now = connection.execute(sa.select(Now())).scalar_one()
+        found: dict[str, QueueDepth] = {}
+        for needs, waits, since, count in rows:
+            label = Needs.model_validate_json(needs).label
+            depth = found.setdefault(label, QueueDepth(label))
+            if waits:
+                depth.queued += count
+                depth.longest_wait_seconds = max(depth.longest_wait_seconds, now - float(since))
+            else:
+                depth.running += count
         return list(found.values())
 
     def add(self, connection: sa.Connection, *additions: Counter) -> None:

@@ -18,7 +18,10 @@ class Needs(Frozen):
     execution: bool = False
     """A gate can pass only if the engines are executed."""
     gpu_models: dict[str, str] | None = None
-    """By target, the only GPUs that the job's candidates use, so that their latencies can be compared."""
+    """By target, the only GPUs that the job's candidates use, so that their latencies can be compared.
+
+    None until it has candidates.
+    """
 
     @classmethod
     def of(cls, options: Options) -> Self:
