@@ -130,3 +130,14 @@ def test_a_resize_is_right_at_the_sizes_between_those_verified(pipeline, attribu
         feeds = {"x": rng.normal(size=(1, 2, *size)).astype(np.float32)}
         (found,) = run_networks(result.report, bundle, feeds, ["y"])
         np.testing.assert_allclose(found, infer(model, feeds)[0], atol=1e-4, strict=True)
+
+
+def test_a_signal_that_is_resized_to_a_300th_stays_in_its_engine(pipeline):
+    text = 'm (float[1,2,L] x) => (float[1,2,M] y) { y = Resize<mode="linear">(x, "", scales) }'
+    model = parse(text, scales=np.float32([1, 1, 1 / 300]))
+    result = pipeline(model, min_partition_size=1, targets=["sm89"], dims={"L": [300, 3000, 30_000]})
+    assert (result.report.summary.engines, result.report.fallbacks) == (1, ())
+    for length in (599, 12_345):
+        feeds = {"x": noise(1, 2, length)}
+        (found,) = run_networks(result.report, result.unpack(), feeds, ["y"])
+        np.testing.assert_allclose(found, infer(model, feeds)[0], atol=1e-4, strict=True)

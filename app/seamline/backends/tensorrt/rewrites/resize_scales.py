@@ -51,7 +51,8 @@ def _pad_and_crop(node: ir.Node, draft: Draft) -> None:
         )
         wanted = length = draft.cast(scaled, ir.DataType.INT64)
         if axis in rounded:
-            ratio = Fraction(float(scale)).limit_denominator(_MOST_PADDING)
+            # A scale of 1/n pads by less than n, and so by less than any input that gives a result.
+            ratio = Fraction(float(scale)).limit_denominator(max(_MOST_PADDING, round(1 / float(scale))))
             require(np.float32(ratio) == scale)
             step = draft.constant(ratio.denominator)
             blocks = draft.op("Div", draft.op("Add", size, draft.constant(ratio.denominator - 1)), step)
