@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from seamline.backends import registry
@@ -138,6 +139,14 @@ def test_a_tight_tolerance_makes_no_misreading_of_rounding(job):
     result = job({"rounds": True}, text, tolerance={"atol": 0})
     assert (result.report.verification.outcome, result.report.repairs) == ("passed", ())
     assert levels(result)[0] == "graph"
+
+
+def test_an_ill_conditioned_network_is_not_said_to_match_because_its_graph_does(job):
+    model = parse("m (float[256] x) => (float[256] y) { a = Mul(x, big) y = Sin(a) }", big=np.float32(3e6))
+    verification = job({"scales": {"big": 1 + 2e-7}}, model).report.verification
+    assert (verification.outcome, verification.level) == ("inconclusive", "network")
+    assert [each.outcome for each in verification.partitions] == ["inconclusive"]
+    assert "every partition matches" not in verification.detail
 
 
 def test_reused_engines_and_repairs_are_verified_again(job, tmp_path):

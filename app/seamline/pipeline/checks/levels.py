@@ -80,9 +80,13 @@ def verify_networks(
     is_doubtful = verification.outcome == "failed" or (emulated is None and not missed.isdisjoint(ran))
     if ran and is_doubtful:
         # Nothing is misread, so the files tell a fault of ours from rounding.
-        of_networks, verification = verification, verify(partitions)
-        if SEVERITY.index(verification.outcome) < SEVERITY.index(of_networks.outcome):
+        of_files = verify(partitions)
+        if SEVERITY.index(of_files.outcome) < SEVERITY.index(verification.outcome):
             drop([id for id in networks if id in missed or not missed], _ROUNDING)
+        # Where neither can be judged, the report shows what ran: the networks.
+        verification = (
+            verification if of_files.outcome == verification.outcome == "inconclusive" else of_files
+        )
     verified = {
         each.id: PartitionVerification(
             level="network" if each.id in networks else "graph", unchecked=unchecked.get(each.id, ())
