@@ -15,7 +15,7 @@ from seamline.export.parts import data_files, value_of
 from seamline.export.triton_config import ENSEMBLE, configs_of, options_of
 from seamline.export.triton_steps import Step, plan_ensemble
 from seamline.graph.save import save
-from seamline.runtime.host import OPTIMISE_ONCE
+from seamline.runtime.host import CPU, FAULTY_OPTIMISERS
 from seamline.runtime.program import has_engine
 from seamline.schema.manifest import Manifest, Partition
 
@@ -45,9 +45,10 @@ def _as_onnxruntime_sees(partition: Partition, files: Mapping[str, Path]) -> Par
         return partition
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    options.add_session_config_entry(*OPTIMISE_ONCE)
     try:
-        session = onnxruntime.InferenceSession(files[partition.onnx or ""], options, ["CPUExecutionProvider"])
+        session = onnxruntime.InferenceSession(
+            files[partition.onnx or ""], options, [CPU], disabled_optimizers=FAULTY_OPTIMISERS
+        )
     except Exception:
         # It has custom operators, for which ONNX Runtime can only believe the file.
         return partition

@@ -13,8 +13,12 @@ import onnxruntime
 from seamline.errors import ExecutionError
 
 CPU = "CPUExecutionProvider"
-OPTIMISE_ONCE = ("session.graph_optimizations_loop_level", "0")
-"""Once FP16 weights are widened for the CPU, a second round of optimisers crashes on some MatMuls."""
+FAULTY_OPTIMISERS = (
+    # Between Q/DQ with FP16 scales, it divides the bias by their product in FP16, which overflows.
+    "WeightBiasQuantization",
+    # It crashes the process on some MatMuls behind a Transpose and a Cast, which FP16 brings in on a CPU.
+    "MatmulTransposeFusion",
+)
 
 _FATAL_ONLY = 4
 _PLAIN = ("float16", "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
@@ -23,8 +27,6 @@ NUMBERS: dict[str, np.dtype[Any]] = {
     "tensor(double)": np.dtype("float64"),
     **{f"tensor({name})": np.dtype(name) for name in _PLAIN},
 }
-# Between Q/DQ with FP16 scales, it divides the bias by their product in FP16, which overflows.
-_WRONG_OPTIMISERS = ("WeightBiasQuantization",)
 
 
 class HostSession:
@@ -46,13 +48,12 @@ class HostSession:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # By default, a MatMul that is fused with its weight's DequantizeLinear rounds its input to 8 bits.
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-        options.add_session_config_entry(*OPTIMISE_ONCE)
         try:
             for library in libraries:
                 options.register_custom_ops_library(str(library))
             model = without_saturation(path, options)
             self.session = onnxruntime.InferenceSession(
-                model, options, list(providers), enable_fallback=False, disabled_optimizers=_WRONG_OPTIMISERS
+                model, options, list(providers), enable_fallback=False, disabled_optimizers=FAULTY_OPTIMISERS
             )
         except Exception as error:
             raise ExecutionError(str(error)) from None
