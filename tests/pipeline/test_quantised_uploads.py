@@ -83,6 +83,7 @@ def test_another_model_is_advised_to_dequantize_and_is_then_one_engine(pipeline,
     assert not plan.summary.worth_compiling
     assert "--dequantize" in plan.summary.advice[0]
     assert plan.precision.achieved == "int8"
+    assert pipeline(model, samples=SAMPLES).report.verification.outcome == "passed", "as it is"
     assert "float_bias" not in {each.rule for each in plan.rewrites}
     report = pipeline(model, dequantize=True, **WHOLE).report
     assert_one_sound_engine(report)
@@ -96,6 +97,17 @@ def test_dequantize_goes_with_a_lower_precision(pipeline, quantised, precision, 
     report = pipeline(quantised(QDQ), dequantize=True, precision=precision, **WHOLE).report
     assert_one_sound_engine(report)
     assert report.precision.flop_shares[precision] > least
+
+
+def test_a_quantised_embedding_gives_floats(pipeline):
+    text = """m (int32[2,4] ids) => (float[2,4,8] y) {
+        e, mask = com.microsoft.QEmbedLayerNormalization(ids, "", table, table, "", row, row, "",
+            s, s, "", s, s, z, z, "", z, z)
+        y = Tanh(e) }"""
+    table = np.random.default_rng(0).integers(0, 256, (4, 8), np.uint8)
+    model = parse(text, table=table, row=table[0], s=np.float32(0.01), z=np.uint8(128))
+    report = pipeline(model, samples=[{"ids": np.int32([[0, 1, 2, 3]] * 2)}], min_partition_size=1).report
+    assert (report.verification.outcome, report.summary.engines) == ("passed", 1)
 
 
 def test_dequantize_needs_rewrites(pipeline):

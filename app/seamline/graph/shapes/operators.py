@@ -18,6 +18,9 @@ from seamline.graph.shapes.contents import Contents, Operands, UnknownError
 from seamline.graph.shapes.rules import RULES, Fresh, Sketch
 from seamline.graph.shapes.symbols import Symbols
 
+# The input whose type the result has, where the library takes another's: a zero point, and a scale.
+_TYPED_BY = {"com.microsoft::QGemm": 8, "com.microsoft::QEmbedLayerNormalization": 8}
+
 
 class _Context(ShapeInferenceContext):  # type: ignore[misc]
     """The library's context, without its tracking of contents, which `contents.py` replaces."""
@@ -46,6 +49,8 @@ class Operators:
         for output, inferred in zip(node.outputs, stand_in.outputs, strict=True):
             if inferred.type is not None and inferred.dtype != ir.DataType.UNDEFINED:
                 output.type = inferred.type
+        if (at := _TYPED_BY.get(operator_of(node))) and (typed := dict(enumerate(node.inputs)).get(at)):
+            node.outputs[0].type = typed.type
         if rule is not None:
             try:
                 return rule(operands)[: len(node.outputs)]
