@@ -132,6 +132,14 @@ def test_a_resize_is_right_at_the_sizes_between_those_verified(pipeline, attribu
         np.testing.assert_allclose(found, infer(model, feeds)[0], atol=1e-4, strict=True)
 
 
+@pytest.mark.parametrize("scale", [1e-9, 1e-30, -0.3, np.nan])
+def test_a_resize_by_a_scale_that_no_padding_suits_falls_back(pipeline, scale):
+    text = 'm (float[1,2,L] x) => (float[1,2,M] y) { y = Resize<mode="linear">(x, "", scales) }'
+    model = parse(text, scales=np.float32([1, 1, scale]))
+    report = pipeline(model, kind="plan", min_partition_size=1, dims={"L": [10, 30, 100]}).report
+    assert [each.op_type for each in report.fallbacks] == ["Resize"]
+
+
 def test_a_signal_that_is_resized_to_a_300th_stays_in_its_engine(pipeline):
     text = 'm (float[1,2,L] x) => (float[1,2,M] y) { y = Resize<mode="linear">(x, "", scales) }'
     model = parse(text, scales=np.float32([1, 1, 1 / 300]))

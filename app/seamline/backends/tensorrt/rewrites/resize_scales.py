@@ -11,6 +11,7 @@ from seamline.graph.draft import Draft, attributes_of, known, require
 from seamline.graph.rewrite import Rule
 
 _MOST_PADDING = 100
+_MOST_SHRINKING = 4096
 _PLAIN = ("half_pixel", "pytorch_half_pixel", "asymmetric")
 _WITH_SIZES = 11
 
@@ -51,6 +52,7 @@ def _pad_and_crop(node: ir.Node, draft: Draft) -> None:
         )
         wanted = length = draft.cast(scaled, ir.DataType.INT64)
         if axis in rounded:
+            require(bool(1 / _MOST_SHRINKING <= scale < np.inf))
             # A scale of 1/n pads by less than n, and so by less than any input that gives a result.
             ratio = Fraction(float(scale)).limit_denominator(max(_MOST_PADDING, round(1 / float(scale))))
             require(np.float32(ratio) == scale)
