@@ -30,6 +30,12 @@ MATRICES = {
         """c = Cast<to=9>(one) y = If(c) <then_branch = t () => (int32[8,32] p) { p = MatMulInteger(x, w) },
         else_branch = e () => (int32[8,32] q) { q = MatMulInteger(x, w) }>""",
     ),
+    "beside a function's default": (
+        "float",
+        "p = MatMulInteger(x, w) f = Cast<to=1>(p) n = Neg(f) y = local.flip(n) } "
+        '<domain: "local", opset_import: ["": 18]> '
+        "flip <slope: float = -1.0> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a)",
+    ),
     "in a function": (
         "int32",
         'y = local.product(x, w) } <domain: "local", opset_import: ["": 18]> '

@@ -28,7 +28,7 @@ _PRODUCTS: dict[str, tuple[_Operand | None, list[_Operand]]] = {
     "QLinearConv": ((0, 2), [(3, 5)]),
     "QGemm": ((0, 2), [(3, 5)]),
     "MatMulIntegerToFloat": ((0, 4), [(1, 5)]),
-    "QAttention": (None, [(1, 7)]),
+    "QAttention": ((0, 6), [(1, 7)]),
     "DynamicQuantizeMatMul": (None, [(1, 3)]),
     "DynamicQuantizeLSTM": (None, [(1, 9), (2, 11)]),
 }
@@ -50,10 +50,15 @@ def without_saturation(path: Path, options: onnxruntime.SessionOptions) -> Path 
     if not cpu_saturates():
         return path
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    if model.functions:
+    # Types are known only outside functions. ONNX's inliner would lose the defaults of attributes.
+    hidden = (node.op_type in _PRODUCTS for function in model.functions for node in function.node)
+    if any(hidden) and not any(function.attribute_proto for function in model.functions):
+        imported = {each.domain for each in model.opset_import}
+        inner = {each.domain: each for function in model.functions for each in function.opset_import}
+        model.opset_import.extend(each for each in inner.values() if each.domain not in imported)
         model = onnx.inliner.inline_local_functions(model)
     graphs = list(_graphs(model.graph))
-    nodes = [node for graph in graphs for node in graph.node]
+    nodes = [node for graph in (*graphs, *model.functions) for node in graph.node]
     weights = {tensor.name for graph in graphs for tensor in graph.initializer}
     if any(node.op_type == "DequantizeLinear" and not weights.issuperset(node.input[:1]) for node in nodes):
         # The optimiser would fuse Q/DQ into such products.
