@@ -11,6 +11,7 @@ import numpy as np
 import onnxruntime
 
 from seamline.errors import ExecutionError
+from seamline.runtime.saturation import without_saturation
 
 CPU = "CPUExecutionProvider"
 FAULTY_OPTIMISERS = (
@@ -40,8 +41,6 @@ class HostSession:
         providers: Sequence[Any] = (CPU,),
         options: onnxruntime.SessionOptions | None = None,
     ) -> None:
-        from seamline.runtime.saturation import without_saturation
-
         options = options or onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         # Each session has its own threads, and those of the last step would spin through the next.
