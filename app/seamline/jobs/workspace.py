@@ -35,6 +35,9 @@ class Workspace:
         try:
             yield path
         finally:
+            # Renamed first, so that a thread of a stopped job can add no file to it meanwhile.
+            with contextlib.suppress(OSError):
+                path = path.rename(path.with_suffix(".removed"))
             shutil.rmtree(path, ignore_errors=True)
 
     def step_folder(self, job_id: str) -> tuple[Path, dict[str, str]]:
