@@ -31,8 +31,11 @@ def cpu_saturates() -> bool:
 
 def without_saturation(path: Path, options: onnxruntime.SessionOptions) -> Path | bytes:
     """The model to open with `options`, which this adds to."""
-    if not cpu_saturates() or not any(map(path.read_bytes().__contains__, _SIGNS_OF_QUANTISATION)):
+    if not cpu_saturates():
+        return path
+    content = path.read_bytes()
+    if not any(sign in content for sign in _SIGNS_OF_QUANTISATION):
         return path
     from seamline.runtime.unsigned import with_unsigned_products
 
-    return with_unsigned_products(path, options)
+    return with_unsigned_products(path, content, options)

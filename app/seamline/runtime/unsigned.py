@@ -30,16 +30,9 @@ _PRODUCTS: dict[str, tuple[_Operand | None, list[_Operand]]] = {
 }
 
 
-def with_unsigned_products(path: Path, options: onnxruntime.SessionOptions) -> Path | bytes:
-    """The model to open with `options`, which this adds to."""
-    model = onnx.load(path, format="protobuf", load_external_data=False)
-    # Types are known only outside functions. ONNX's inliner would lose the defaults of attributes.
-    hidden = (node.op_type in _PRODUCTS for function in model.functions for node in function.node)
-    if any(hidden) and not any(function.attribute_proto for function in model.functions):
-        imported = {each.domain for each in model.opset_import}
-        inner = {each.domain: each for function in model.functions for each in function.opset_import}
-        model.opset_import.extend(each for each in inner.values() if each.domain not in imported)
-        model = onnx.inliner.inline_local_functions(model)
+def with_unsigned_products(path: Path, content: bytes, options: onnxruntime.SessionOptions) -> Path | bytes:
+    """The model to open with `options`, which this adds to. `content` is that of `path`."""
+    model = _with_products_inlined(onnx.load_model_from_string(content))
     graphs = list(_graphs(model.graph))
     nodes = [node for graph in (*graphs, *model.functions) for node in graph.node]
     weights = {tensor.name for graph in graphs for tensor in graph.initializer}
@@ -53,6 +46,17 @@ def with_unsigned_products(path: Path, options: onnxruntime.SessionOptions) -> P
     folder = str(path.absolute().parent)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     return bytes(model.SerializeToString())
+
+
+def _with_products_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Types are known only outside functions. ONNX's inliner would lose the defaults of attributes."""
+    hidden = (node.op_type in _PRODUCTS for function in model.functions for node in function.node)
+    if not any(hidden) or any(function.attribute_proto for function in model.functions):
+        return model
+    imported = {each.domain for each in model.opset_import}
+    inner = {each.domain: each for function in model.functions for each in function.opset_import}
+    model.opset_import.extend(each for each in inner.values() if each.domain not in imported)
+    return onnx.inliner.inline_local_functions(model)
 
 
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
